@@ -1,14 +1,17 @@
-"""The virtual environment in .deps/venv, which is filled as commands need its packages."""
+"""The virtual environments in .deps/, which are filled as commands need their packages."""
 
 import importlib.metadata
 import shutil
 import sys
+from collections.abc import Sequence
 from pathlib import Path
 
-from .shell import DEPS, DevError, capture, exclusive, say, status_of
+from .shell import DEPS, Command, DevError, capture, exclusive, say, status_of
 
 VENV = DEPS / "venv"
 PYTHON = VENV / "bin" / "python"
+# The job systems' SDKs hold protobuf and many other packages back, so they live apart.
+JOBS_VENV = DEPS / "jobs-venv"
 
 TORCH = "torch==2.11.0"
 # The few CUDA headers that torch's own dependencies lack, for machines without a toolkit.
@@ -22,6 +25,8 @@ TEST_PACKAGES = (
     "safetensors",
     "tensorboard==2.21.0",
 )
+FLYTEKIT = "flytekit==1.16.31"
+KFP = ("kfp==2.18.2", "kfp-kubernetes==2.18.2")
 # The linters are pinned because their verdicts change between releases.
 TOOLS = {
     "clang-format": "clang-format==22.1.8",
@@ -34,26 +39,35 @@ TOOLS = {
 }
 
 
-def site_packages() -> Path:
-    return next(VENV.glob("lib/python*/site-packages"))
+def site_packages(venv: Path = VENV) -> Path:
+    return next(venv.glob("lib/python*/site-packages"))
 
 
-def install(*requirements: str) -> None:
+def install(*requirements: str, venv: Path = VENV, pip_flags: Sequence[str] = ()) -> None:
     """Installs those that are absent. Each is `name` or `name==version`."""
-    with exclusive("venv"):
-        if not (PYTHON.exists() and (VENV / "bin" / "pip").exists()):
-            _create()
-        missing = [requirement for requirement in requirements if not _is_installed(requirement)]
+    python = venv / "bin" / "python"
+    with exclusive(venv.name):
+        if not (python.exists() and (venv / "bin" / "pip").exists()):
+            _create(venv)
+        missing = [wanted for wanted in requirements if not _is_installed(wanted, venv)]
         if not missing:
             return
-        say(f"installing {' '.join(missing)} into {VENV}")
+        say(f"installing {' '.join(missing)} into {venv}")
         if TORCH in missing:
             say("torch and its CUDA libraries are a 3 GB download, needed once")
-        if status_of([PYTHON, "-m", "pip", "install", "--quiet", *missing], to_stderr=True):
+        command: Command = [python, "-m", "pip", "install", "--quiet", *pip_flags, *missing]
+        if status_of(command, to_stderr=True):
             raise DevError(
                 f"pip could not install {' '.join(missing)}. Check the network and the free "
                 "disk space, then run this command again."
             )
+
+
+def install_job_sdks() -> None:
+    """flytekit does not support Python 3.13 or later, where its tests report a skip."""
+    flytekit = [FLYTEKIT] if sys.version_info < (3, 13) else []
+    # The tests import few of these modules, so compiling them all would cost more than it saves.
+    install(*flytekit, *KFP, venv=JOBS_VENV, pip_flags=["--no-compile"])
 
 
 def tool(name: str) -> Path:
@@ -61,16 +75,16 @@ def tool(name: str) -> Path:
     return VENV / "bin" / name
 
 
-def _is_installed(requirement: str) -> bool:
+def _is_installed(requirement: str, venv: Path) -> bool:
     name, _, version = requirement.partition("==")
-    found = importlib.metadata.distributions(name=name, path=[str(site_packages())])
+    found = importlib.metadata.distributions(name=name, path=[str(site_packages(venv))])
     return any(not version or package.version.partition("+")[0] == version for package in found)
 
 
-def _create() -> None:
-    say(f"creating {VENV}")
-    shutil.rmtree(VENV, ignore_errors=True)
-    result = capture([sys.executable, "-m", "venv", VENV])
+def _create(venv: Path) -> None:
+    say(f"creating {venv}")
+    shutil.rmtree(venv, ignore_errors=True)
+    result = capture([sys.executable, "-m", "venv", venv])
     if result.returncode:
         raise DevError(
             f"{sys.executable} cannot create a virtual environment. On Debian and Ubuntu, run "

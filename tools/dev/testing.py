@@ -67,6 +67,7 @@ def summary(cases: Sequence[Case]) -> str:
 def test(folder: Path, jobs: int | None, ctest_flags: Sequence[str]) -> int:
     build.build(folder, jobs=jobs)
     pypi.install(*pypi.TEST_PACKAGES)
+    pypi.install_job_sdks()
     results = folder / "test-results"
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir()
