@@ -17,6 +17,7 @@ millrace_add_library(millrace_partition
   SOURCES
     balance.cpp
     contest.cpp
+    council.cpp
     hypothesis.cpp
     measure/footprint.cpp
     measure/layout.cpp

@@ -133,7 +133,8 @@ class Contest {
     const Plan plan{.balance = proposal.balance,
                     .devices = variant.setup.device_names(),
                     .chunks = variant.setup.chunks_per_stage,
-                    .channels_last = profile_.channels_last};
+                    .channels_last = profile_.channels_last,
+                    .replicas = variant.setup.replicas};
     try {
       Rehearsal rehearsal(subject_.layers, subject_.sample, plan, variant.options,
                           subject_.backend);

@@ -45,7 +45,8 @@ std::vector<Seat> imagined_seats(const Profile& profile, const Hypothesis& hypot
     seats.push_back({.kind = kind,
                      .device = stage,
                      .memory_limit = static_cast<double>(profile.devices[kind].memory_bytes),
-                     .link = link});
+                     .link = link,
+                     .replica_link = link});
   }
   return seats;
 }
@@ -56,21 +57,17 @@ Planning plan_hypothesis(const Profile& profile, Options options, const Hypothes
   // The options are checked as for stages on the CPU, of which there can be any number.
   const Backend no_gpus;
   options.devices = {"cpu"};
-  if (!options.auto_stages && options.stages == 0 && options.balance.empty()) {
-    options.stages =
-        hypothesis.devices.size() > 1 ? static_cast<int>(hypothesis.devices.size()) : 0;
+  options.alone = true;
+  constexpr int kUsualMost = 64;
+  const int listed =
+      hypothesis.devices.size() > 1 ? static_cast<int>(hypothesis.devices.size()) : 0;
+  const int given = hypothesis.device_count > 0 ? hypothesis.device_count : listed;
+  if (!options.auto_stages && !options.auto_replicas && options.stages == 0 &&
+      options.balance.empty() && given > 0) {
+    options.stages = std::max(given / std::max(options.replicas, 1), 1);
   }
-  constexpr int kMostStages = 64;
-  const int most =
-      hypothesis.devices.size() > 1 ? static_cast<int>(hypothesis.devices.size()) : kMostStages;
-  std::vector<int> counts;
-  for (int count = 1; count < most; count *= 2) {
-    counts.push_back(count);
-  }
-  counts.push_back(most);
-
-  const std::vector<Variant> variants =
-      variants_of(options, counts, profile.layer_count(), no_gpus);
+  const std::vector<Variant> variants = variants_of(
+      options, counts_up_to(given > 0 ? given : kUsualMost), profile.layer_count(), no_gpus);
   std::vector<Scenario> scenarios;
   scenarios.reserve(variants.size());
   for (const Variant& variant : variants) {

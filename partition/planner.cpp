@@ -5,28 +5,30 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "partition/contest.h"
 #include "partition/solve/advice.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/device/devices.h"
 #include "runtime/model/sharing.h"
+#include "runtime/ranks/world.h"
 
 namespace millrace {
 namespace {
 
 /// Each count on the CPU has its own threads a stage, and so needs a profile of its own.
 std::vector<int> stage_counts(const Options& options, const Backend& backend) {
-  const std::vector<at::Device> devices = find_devices(options.devices, backend);
-  const bool only_the_cpu = devices.size() == 1 && devices.front().is_cpu();
-  const int cores = usable_cpu_threads();
-  const int threads = options.threads > 0 ? std::min(options.threads, cores) : cores;
-  const int most = only_the_cpu ? threads : static_cast<int>(devices.size());
-  std::vector<int> counts;
-  for (int count = 1; count < most; count = only_the_cpu ? 2 * count : count + 1) {
-    counts.push_back(count);
+  if (const World* world = world_of(options)) {
+    return counts_up_to(world->size());
   }
-  counts.push_back(most);
+  const std::vector<at::Device> devices = find_devices(options.devices, backend);
+  if (devices.size() == 1 && devices.front().is_cpu()) {
+    const int cores = usable_cpu_threads();
+    return counts_up_to(options.threads > 0 ? std::min(options.threads, cores) : cores);
+  }
+  std::vector<int> counts(devices.size());
+  std::iota(counts.begin(), counts.end(), 1);
   return counts;
 }
 
@@ -52,7 +54,9 @@ void require_possible_cut(std::span<const Layer> layers, const Variant& variant)
 Planning plan_model(const Subject& subject, const Options& options, Purpose purpose) {
   // All that can be refused without running the model comes first.
   const std::vector<Variant> variants = variants_of(
-      options, options.auto_stages ? stage_counts(options, subject.backend) : std::vector<int>(),
+      options,
+      options.auto_stages || options.auto_replicas ? stage_counts(options, subject.backend)
+                                                   : std::vector<int>(),
       static_cast<int>(subject.layers.size()), subject.backend,
       [&](const Variant& variant) { require_possible_cut(subject.layers, variant); });
   const Variant& first = variants.front();
@@ -67,7 +71,8 @@ Planning plan_model(const Subject& subject, const Options& options, Purpose purp
                      .chunks = first.setup.chunks_per_stage,
                      .channels_last = channels_last,
                      .layers = names_of(subject.layers),
-                     .parameters = parameter_counts(subject.layers)}};
+                     .parameters = parameter_counts(subject.layers),
+                     .replicas = first.setup.replicas}};
   }
 
   const Survey found =

@@ -27,7 +27,7 @@ enum class Purpose : std::uint8_t {
   report,
 };
 
-/// What `balance()` does.
+/// What `balance()` does. Across processes, only inside `plan_in_council`.
 Planning plan_model(const Subject& subject, const Options& options, Purpose purpose);
 
 /// Hardware that is not here. Every stage has a device of its own.
@@ -40,6 +40,8 @@ struct Hypothesis {
   std::optional<double> link_bandwidth{};
   /// 0: the profile's.
   int batch_size = 0;
+  /// For `auto_stages` and `auto_replicas` to share out. 0: as many as are listed, or else 64.
+  int device_count = 0;
 };
 
 /// Plans from a profile alone, and runs nothing. The plan names no devices.

@@ -8,12 +8,14 @@
 #include <algorithm>
 #include <map>
 
+#include "partition/council.h"
 #include "partition/measure/layout.h"
 #include "partition/measure/links.h"
 #include "partition/measure/profiler.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/engine/intake.h"
 #include "runtime/model/run.h"
+#include "runtime/ranks/world.h"
 
 namespace millrace {
 namespace {
@@ -53,6 +55,22 @@ void wait_for_callers_work(const Subject& subject) {
 
 int rows_in(const Batch& batch) { return static_cast<int>(batch.input.tensors().front().size(0)); }
 
+/// The workers that have the same GPU or cores as this one, with it.
+std::vector<int> sharers_of(int worker, const Setup& setup, const World* world) {
+  const auto is_beside = [&](int other) {
+    const Member& own = world->roster()[setup.ranks[worker]];
+    const Member& theirs = world->roster()[setup.ranks[other]];
+    return setup.devices[worker].is_cpu() ? own.shares_cores_with(theirs) : own.host == theirs.host;
+  };
+  std::vector<int> sharers;
+  for (int other = 0; other < setup.workers(); ++other) {
+    if (setup.devices[other] == setup.devices[worker] && (world == nullptr || is_beside(other))) {
+      sharers.push_back(other);
+    }
+  }
+  return sharers;
+}
+
 /// Measures each kind of device and each link when it is first asked for.
 class Surveyor {
  public:
@@ -68,24 +86,31 @@ class Surveyor {
   }
 
   std::vector<Seat> seats_of(const Variant& variant) {
-    const std::vector<at::Device>& devices = variant.setup.devices;
+    const Setup& setup = variant.setup;
+    const World* const world = world_of(variant.options);
+    const int stages = setup.stages();
     std::vector<Seat> seats;
-    for (std::size_t stage = 0; stage < devices.size(); ++stage) {
-      const at::Device device = devices[stage];
-      const bool wraps = stage + 1 == devices.size();
+    for (int stage = 0; stage < stages; ++stage) {
+      // The other processes are taken to have devices like this one's.
+      const at::Device device = setup.devices[setup.is_here(stage) ? stage : 0];
       // Without chunks, nothing goes from the last stage to the first.
-      const at::Device next = wraps && variant.setup.chunks_per_stage == 1 && stage > 0
-                                  ? devices[stage - 1]
-                                  : devices[(stage + 1) % devices.size()];
+      const bool is_dead_end = stage + 1 == stages && setup.chunks_per_stage == 1 && stage > 0;
+      const std::vector<int> sharers = sharers_of(stage, setup, world);
+      const int cores =
+          world == nullptr ? usable_cpu_threads() : world->roster()[setup.ranks[stage]].cpu_threads;
+      const double lanes = device.is_cpu() ? std::max(cores / setup.threads_on(device), 1) : 1;
+      const auto in_first_replica = std::ranges::lower_bound(sharers, stages) - sharers.begin();
+      const auto in_all = static_cast<double>(sharers.size());
+      const int last_replica = setup.worker_of(setup.replicas - 1, stage);
       seats.push_back(
           {.kind = kind_of(device, variant),
-           .device = device.index(),
-           .lanes = device.is_cpu()
-                        ? std::max(usable_cpu_threads() / variant.setup.threads_on(device), 1)
-                        : 1,
-           .memory_limit = static_cast<double>(info_of(device).memory) /
-                           static_cast<double>(std::ranges::count(devices, device)),
-           .link = link_between(device, next, variant.options.link)});
+           .device = sharers.front(),
+           .lanes = lanes * static_cast<double>(in_first_replica) / in_all,
+           .memory_limit = static_cast<double>(info_of(device).memory) / in_all,
+           .link = link_between(stage, is_dead_end ? stage - 1 : (stage + 1) % stages, variant),
+           .replica_link =
+               setup.replicas > 1 ? link_between(stage, last_replica, variant) : LinkProfile(),
+           .reduces_in_a_ring = setup.ranks[stage] != setup.ranks[last_replica]});
     }
     return seats;
   }
@@ -122,6 +147,22 @@ class Surveyor {
     return index;
   }
 
+  LinkProfile link_between(int worker, int other, const Variant& variant) {
+    const Setup& setup = variant.setup;
+    if (setup.processes() == 1) {
+      return link_between(setup.devices[worker], setup.devices[other], variant.options.link);
+    }
+    if (setup.ranks[worker] == setup.ranks[other]) {
+      return link_between(setup.devices.front(), setup.devices.front(), Link::automatic);
+    }
+    const auto [known, is_new] = links_to_ranks_.try_emplace(setup.ranks.back());
+    if (is_new) {
+      known->second =
+          profile_.links.emplace_back(measure_link_between_ranks(subject_.backend, setup));
+    }
+    return known->second;
+  }
+
   LinkProfile link_between(at::Device from, at::Device to, Link link) {
     // A link is taken to be as fast in both directions.
     for (const LinkProfile& known : profile_.links) {
@@ -138,6 +179,7 @@ class Surveyor {
   Profile profile_;
   /// By GPU number, with -1 for the CPU.
   std::map<int, DeviceInfo> infos_;
+  std::map<int, LinkProfile> links_to_ranks_;
 };
 
 }  // namespace

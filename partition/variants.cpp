@@ -31,34 +31,79 @@ std::vector<Options> with_each_schedule(const Options& options) {
   return all;
 }
 
+std::vector<int> stages_to_try(const Options& options, std::vector<int> counts) {
+  // If stages are given too, `resolve` gets to refuse that.
+  if (!(options.auto_stages || options.auto_replicas) || options.stages != 0 ||
+      !options.balance.empty()) {
+    return {options.stages};
+  }
+  const int most = std::max(counts.back() / std::max(options.replicas, 1), 1);
+  std::erase_if(counts, [&](int count) { return count >= most; });
+  counts.push_back(most);
+  return counts;
+}
+
+/// `options` name one schedule, and the stages or a cut.
+std::vector<Options> with_each_replica_count(const Options& options,
+                                             const std::vector<int>& stage_counts) {
+  if (!options.auto_replicas || options.replicas != 0) {
+    return {options};
+  }
+  const int stages = options.balance.empty()
+                         ? options.stages
+                         : static_cast<int>(options.balance.size()) / default_chunks(options);
+  std::vector<Options> all;
+  for (const int count : counts_up_to(std::clamp(stage_counts.back() / std::max(stages, 1), 1,
+                                                 default_microbatches(options)))) {
+    Options& each = all.emplace_back(options);
+    each.replicas = count;
+    each.auto_replicas = false;
+  }
+  return all;
+}
+
+std::vector<Options> choices_in(const Options& options, const std::vector<int>& stage_counts) {
+  std::vector<Options> all;
+  for (const int stages : stages_to_try(options, stage_counts)) {
+    for (Options& each : with_each_schedule(options)) {
+      each.stages = stages;
+      each.auto_stages = options.auto_stages && options.stages != 0;
+      std::ranges::move(with_each_replica_count(each, stage_counts), std::back_inserter(all));
+    }
+  }
+  return all;
+}
+
 }  // namespace
+
+std::vector<int> counts_up_to(int most) {
+  std::vector<int> counts;
+  for (int count = 1; count < most; count *= 2) {
+    counts.push_back(count);
+  }
+  counts.push_back(most);
+  return counts;
+}
 
 std::vector<Variant> variants_of(const Options& options, const std::vector<int>& stage_counts,
                                  int layers, const Backend& backend,
                                  const std::function<void(const Variant&)>& check) {
-  // If stages are given too, `resolve` gets to refuse that.
-  const bool counts = options.auto_stages && options.stages == 0 && options.balance.empty();
   std::vector<Variant> variants;
   std::exception_ptr first_refusal;
-  for (const int stages : counts ? stage_counts : std::vector{options.stages}) {
-    for (Options& each : with_each_schedule(options)) {
-      each.stages = stages;
-      each.auto_stages = options.auto_stages && options.stages != 0;
-      try {
-        Variant variant{
-            each, resolve(each, {.balance = each.balance, .chunks = default_chunks(each)}, layers,
-                          backend)};
-        if (!each.balance.empty() || variant.setup.chunks() == 1) {
-          variant.options.balance =
-              complete_balance(each.balance.empty() ? std::vector{-1} : each.balance, layers);
-        }
-        if (check) {
-          check(variant);
-        }
-        variants.push_back(std::move(variant));
-      } catch (const InvalidArgument&) {
-        first_refusal = first_refusal ? first_refusal : std::current_exception();
+  for (const Options& each : choices_in(options, stage_counts)) {
+    try {
+      Variant variant{each, resolve(each, {.balance = each.balance, .chunks = default_chunks(each)},
+                                    layers, backend)};
+      if (!each.balance.empty() || variant.setup.chunks() == 1) {
+        variant.options.balance =
+            complete_balance(each.balance.empty() ? std::vector{-1} : each.balance, layers);
       }
+      if (check) {
+        check(variant);
+      }
+      variants.push_back(std::move(variant));
+    } catch (const InvalidArgument&) {
+      first_refusal = first_refusal ? first_refusal : std::current_exception();
     }
   }
   if (variants.empty()) {
@@ -78,7 +123,8 @@ Scenario scenario_of(const Variant& variant, int batch_size, std::vector<Seat> s
           .topology = {.stages = setup.stages(),
                        .chunks_per_stage = setup.chunks_per_stage,
                        .clips = options.clip_norm > 0,
-                       .delay_per_stage = options.online.delay_per_stage},
+                       .delay_per_stage = options.online.delay_per_stage,
+                       .replicas = setup.replicas},
           .batch_size = batch_size,
           .microbatches = std::min(setup.microbatches, batch_size),
           .recompute = options.recompute,
@@ -95,7 +141,8 @@ Plan plan_of(const Options& asked, const Variant& variant, const Profile& profil
             .channels_last = profile.channels_last,
             .layers = profile.layer_names(),
             .parameters = profile.parameter_counts(),
-            .step_seconds = proposal.forecast.step_seconds};
+            .step_seconds = proposal.forecast.step_seconds,
+            .replicas = variant.setup.replicas};
   for (const PieceSeconds& piece : proposal.forecast.pieces) {
     plan.seconds.push_back(piece.total());
   }

@@ -16,7 +16,11 @@ struct Variant {
   Setup setup;
 };
 
-/// From the simplest on. `stage_counts` is for `auto_stages`. `check` may refuse one with
+/// The powers of two below `most`, and that.
+std::vector<int> counts_up_to(int most);
+
+/// From the simplest on. `stage_counts` is for `auto_stages` and `auto_replicas`, and ends with the
+/// number of devices. `check` may refuse one with
 /// InvalidArgument; if none is left, this throws the first refusal.
 std::vector<Variant> variants_of(const Options& options, const std::vector<int>& stage_counts,
                                  int layers, const Backend& backend,

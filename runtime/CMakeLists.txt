@@ -5,6 +5,7 @@ millrace_add_library(millrace_schedule
     plan/json_fields.cpp
     plan/plan_json.cpp
     schedule/action.cpp
+    schedule/agenda.cpp
     schedule/checker.cpp
     schedule/delayed.cpp
     schedule/exchanges.cpp
@@ -16,6 +17,7 @@ millrace_add_library(millrace_schedule
     schedule/schedule.cpp
     schedule/simulator.cpp
     schedule/zero_bubble.cpp
+    trace/merge.cpp
     trace/trace.cpp
   DEPENDS fmt::fmt-header-only nlohmann_json::nlohmann_json)
 
@@ -24,7 +26,8 @@ add_subdirectory(kernels)
 
 if(MILLRACE_WITH_CUDA)
   set(backend_sources
-    device/cuda/cuda_backend.cpp device/cuda/cuda_graph.cpp device/cuda/nccl_wire.cpp)
+    device/cuda/cuda_backend.cpp device/cuda/cuda_graph.cpp device/cuda/nccl_circle.cpp
+    device/cuda/nccl_wire.cpp)
   set(backend_libraries millrace::torch_cuda ${CMAKE_DL_LIBS})
 else()
   set(backend_sources device/no_cuda.cpp)
@@ -47,6 +50,10 @@ millrace_add_library(millrace_runtime
     engine/chunk.cpp
     engine/chunk_capture.cpp
     engine/chunk_state.cpp
+    engine/collector.cpp
+    engine/crew.cpp
+    engine/crew_capture.cpp
+    engine/crew_state.cpp
     engine/engine.cpp
     engine/engine_checkpoint.cpp
     engine/gradients.cpp
@@ -57,7 +64,9 @@ millrace_add_library(millrace_runtime
     engine/outlet.cpp
     engine/pipeline.cpp
     engine/post.cpp
+    engine/reduction.cpp
     engine/replay.cpp
+    engine/seating.cpp
     engine/setup.cpp
     engine/tape.cpp
     engine/versions.cpp
@@ -74,7 +83,27 @@ millrace_add_library(millrace_runtime
     optim/settings.cpp
     optim/updater.cpp
     optim/updater_state.cpp
+    ranks/address.cpp
+    ranks/agreement.cpp
+    ranks/gloo.cpp
+    ranks/launch.cpp
+    ranks/letter.cpp
+    ranks/line.cpp
+    ranks/rendezvous.cpp
+    ranks/world.cpp
+    remote/connection.cpp
+    remote/ferry.cpp
+    remote/follower.cpp
+    remote/followers.cpp
+    remote/liaison.cpp
+    remote/mail.cpp
     script/load_script.cpp
   DEPENDS millrace_io millrace_kernels millrace_schedule millrace::torch ${backend_libraries}
   WITH_VERSION)
 millrace_unity(millrace_runtime)
+
+# See ranks/gloo.cpp.
+foreach(header IN ITEMS algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)
+  file(CONFIGURE OUTPUT no_gloo/gloo/${header} CONTENT "")
+endforeach()
+target_include_directories(millrace_runtime PRIVATE "${CMAKE_CURRENT_BINARY_DIR}/no_gloo")

@@ -18,6 +18,8 @@ namespace millrace {
 /// leave nothing to choose and set no memory limit, it only makes a trial run. Leaves no trace in
 /// `net` or in any random generator.
 ///
+/// Across processes, all call it and all get rank 0's plan. Only rank 0 needs a sample.
+///
 /// Throws InvalidArgument if the options do not fit the model, or the model fails on the sample.
 /// One kind of that is DoesNotFit.
 Plan balance(const torch::nn::Sequential& net, const Batch& sample, const Options& options);

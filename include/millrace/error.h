@@ -58,4 +58,16 @@ class NonFiniteState : public Error {
   using Error::Error;
 };
 
+/// Another process of the job has ended, frozen or been cut off. Nothing across processes works
+/// again.
+class RankLost : public Error {
+ public:
+  RankLost(const std::string& message, int rank) : Error(message), rank_(rank) {}
+
+  [[nodiscard]] int rank() const { return rank_; }
+
+ private:
+  int rank_;
+};
+
 }  // namespace millrace

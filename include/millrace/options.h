@@ -3,6 +3,7 @@
 #include <millrace/loss.h>
 #include <millrace/optimizer.h>
 
+#include <chrono>
 #include <cstdint>
 #include <functional>
 #include <string>
@@ -45,7 +46,8 @@ enum class OnNonFinite : std::uint8_t {
 
 /// New fields are only ever appended, so designated initializers keep compiling.
 struct Options {
-  /// 0: as the plan or `balance` says, else one per GPU, or 2 on the CPU.
+  /// 0: as the plan or `balance` says, else one per process or GPU, or 2 on the CPU. Replicas share
+  /// the processes and GPUs.
   int stages = 0;
   /// Without one, the pipeline only infers.
   Loss loss{};
@@ -103,6 +105,17 @@ struct Options {
   /// With `trace`: how many actions and transfers to keep, from the start. The default is about as
   /// many as Perfetto opens.
   std::size_t trace_limit = 1'000'000;
+  /// Copies of the pipeline, which share out each batch's micro-batches and add up their gradients.
+  /// Needs an exact schedule, and a micro-batch for each. 0: as the plan says, else 1.
+  int replicas = 0;
+  /// For `balance()`: take as many replicas as are fastest on the devices at hand, and as many
+  /// stages too unless `stages` or `balance` says.
+  bool auto_replicas = false;
+  /// Keep to this process, although torchrun, mpirun or srun has started several.
+  bool alone = false;
+  /// Across processes: how long to wait for a rank that does not join, or has fallen silent. The
+  /// value of the process's first call counts.
+  std::chrono::milliseconds timeout = std::chrono::minutes(2);
 };
 
 }  // namespace millrace

@@ -22,6 +22,7 @@ class Sequential;
 namespace millrace {
 
 class Engine;
+class Follower;
 
 /// What the last stage made of one batch. Its tensors are on the CPU and belong to the caller.
 struct Result {
@@ -65,6 +66,10 @@ struct Stats {
 /// `pop`, `try_pop`, `stats` and `trace` may be called from any thread at any time. The other calls
 /// take turns. After a stage has failed, each call but those last two throws that first failure;
 /// the pops do so once the earlier results are out.
+///
+/// Under torchrun, mpirun or srun the stages are spread over the processes. All make the same calls
+/// in the same order, those four aside, or the others call `follow`. Only rank 0's data, weights
+/// and folders count, and only it gets results.
 class Pipeline {
  public:
   /// Moves `net`'s layers to their stages' devices. From a push to the next drain, they are off
@@ -111,6 +116,12 @@ class Pipeline {
   /// Replaces the optimizer's rate for later pushes. `Options::lr_schedule` still scales it.
   void set_lr(double lr);
 
+  /// On another rank than 0: takes part in whatever rank 0 calls, until it destroys its pipeline.
+  /// On rank 0 it throws InvalidArgument.
+  void follow();
+
+  /// The stages' times are those of the first replica. Those in other processes, and their part of
+  /// the trace, are as of the last `drain` or `weights`.
   [[nodiscard]] Stats stats() const;
   /// The actions and transfers so far, as JSON that Perfetto opens. Needs `Options::trace`.
   [[nodiscard]] std::string trace() const;
@@ -118,7 +129,9 @@ class Pipeline {
   [[nodiscard]] const Plan& plan() const;
 
  private:
+  // Rank 0 has the one, and each other rank the other.
   std::unique_ptr<Engine> engine_;
+  std::unique_ptr<Follower> follower_;
 };
 
 }  // namespace millrace

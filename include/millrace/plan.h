@@ -12,7 +12,8 @@ namespace millrace {
 struct Plan {
   /// Flattened layers per piece, in order. Piece `i` belongs to stage `i % stages()`.
   std::vector<int> balance{};
-  /// One per stage: "cpu" or "cuda:N". May be empty; `Options::devices`, if given, wins.
+  /// One per stage, replica by replica: "cpu" or "cuda:N". May be empty; `Options::devices`, if
+  /// given, wins.
   std::vector<std::string> devices{};
   /// Pieces per stage; more than 1 only under the `interleaved` schedule.
   int chunks = 1;
@@ -32,6 +33,8 @@ struct Plan {
   /// Under "auto", a number of micro-batches that is predicted to be faster, or 0. It is only
   /// advice, because that number changes what batch norm computes.
   int advised_microbatches = 0;
+  /// `Options::replicas`, if given, wins.
+  int replicas = 1;
 
   [[nodiscard]] int stages() const {
     return chunks > 0 ? static_cast<int>(balance.size()) / chunks : 0;

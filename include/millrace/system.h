@@ -20,4 +20,9 @@ struct SystemInfo {
 
 SystemInfo system_info();
 
+/// This process's number among those that torchrun, mpirun or srun has started, and how many they
+/// are; otherwise 0 and 1. Both throw InvalidArgument if the launcher's variables make no sense.
+int rank();
+int rank_count();
+
 }  // namespace millrace

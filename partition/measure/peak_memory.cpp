@@ -34,6 +34,9 @@ double state_bytes(const Blueprint& blueprint, int stage) {
 std::vector<std::optional<double>> measure_peak_memory(Rehearsal& rehearsal, Backend& backend) {
   const Blueprint& blueprint = rehearsal.engine().blueprint();
   const std::vector<at::Device>& devices = blueprint.setup.devices;
+  if (blueprint.setup.processes() > 1) {
+    return std::vector<std::optional<double>>(blueprint.setup.stages());
+  }
   struct Account {
     double held = 0;
     double peak = 0;
@@ -75,8 +78,8 @@ std::vector<std::optional<double>> measure_peak_memory(Rehearsal& rehearsal, Bac
     rehearsal.engine().drain();
   }
 
-  std::vector<std::optional<double>> peaks(devices.size());
-  for (int stage = 0; stage < std::ssize(devices); ++stage) {
+  std::vector<std::optional<double>> peaks(blueprint.setup.stages());
+  for (int stage = 0; stage < blueprint.setup.stages(); ++stage) {
     if (devices[stage].is_cpu()) {
       peaks[stage] = state_bytes(blueprint, stage) + by_thread[name_of_stage(stage)].peak;
     } else if (std::ranges::count(devices, devices[stage]) == 1) {

@@ -2,17 +2,14 @@
 
 #include <algorithm>
 
+#include "partition/council.h"
+
 namespace millrace {
 namespace {
 
-Options for_rehearsal(Options options) {
-  options.optimizer = harmless_stand_in(options.optimizer);
-  options.balance.clear();
-  options.lr_schedule = {};
-  options.parameter_options = {};
-  options.keep_results = false;
-  options.trace = true;
-  options.trace_limit = Options().trace_limit;
+/// Last of all, since the other ranks then count on the pipeline.
+Options announced(const Plan& plan, const Options& options) {
+  call_to_rehearsal(plan, options);
   return options;
 }
 
@@ -25,12 +22,25 @@ double PieceSeconds::* part_of(Op op) {
     case Op::backward_input:
     case Op::backward_weights:
       return &PieceSeconds::backward;
+    case Op::reduce:
+      return &PieceSeconds::reduce;
     default:
       return &PieceSeconds::update;
   }
 }
 
 }  // namespace
+
+Options for_rehearsal(Options options) {
+  options.optimizer = harmless_stand_in(options.optimizer);
+  options.balance.clear();
+  options.lr_schedule = {};
+  options.parameter_options = {};
+  options.keep_results = false;
+  options.trace = true;
+  options.trace_limit = Options().trace_limit;
+  return options;
+}
 
 int warm_up_steps(const Schedule& schedule, const Topology& topology) {
   // A stage makes its optimizer's state in its first update.
@@ -41,7 +51,7 @@ Rehearsal::Rehearsal(const std::vector<Layer>& layers, const Batch& sample, cons
                      const Options& options, Backend& backend)
     : sample_(sample),
       state_(layers, at::kCPU, plan.channels_last),
-      engine_(layers, plan, for_rehearsal(options), backend),
+      engine_(layers, plan, announced(plan, for_rehearsal(options)), backend),
       warm_up_(warm_up_steps(*engine_.blueprint().setup.schedule, engine_.blueprint().topology)) {}
 
 Timing Rehearsal::time(int steps) {
@@ -54,7 +64,7 @@ Timing Rehearsal::time(int steps) {
   Timing timing{.pieces = std::vector<PieceSeconds>(topology.chunks())};
   std::vector<double> finished(warm_up_ + steps);
   for (const TraceEntry& entry : engine_.trace().entries()) {
-    if (entry.op == Op::exchange) {
+    if (entry.op == Op::exchange || entry.replica > 0) {
       continue;
     }
     const auto [chunk, batch, microbatch] = entry.work;

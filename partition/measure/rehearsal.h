@@ -31,6 +31,8 @@ class Rehearsal {
   int warm_up_;
 };
 
+Options for_rehearsal(Options options);
+
 /// The steps that a rehearsal takes before its steady state.
 int warm_up_steps(const Schedule& schedule, const Topology& topology);
 

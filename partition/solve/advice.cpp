@@ -154,7 +154,8 @@ int advise_microbatches(const Profile& profile, const Scenario& scenario,
   const int most = std::clamp(scenario.batch_size / kFewestRows, 1, kMostMicrobatches);
   for (other.microbatches = 1; other.microbatches <= most; other.microbatches *= 2) {
     const Forecast forecast = Forecaster(profile, other).forecast(balance);
-    if (forecast.fits && forecast.step_seconds < to_beat) {
+    if (other.microbatches >= scenario.topology.replicas && forecast.fits &&
+        forecast.step_seconds < to_beat) {
       to_beat = forecast.step_seconds;
       advised = other.microbatches;
     }

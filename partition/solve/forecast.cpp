@@ -29,7 +29,7 @@ double busiest_stage_or_link(const Scenario& scenario, const std::vector<Piece>&
   for (int chunk = 0; chunk < std::ssize(pieces); ++chunk) {
     const int stage = scenario.topology.stage_of(chunk);
     of_stage[stage] += pieces[chunk].seconds().total();
-    of_link[stage] += scenario.microbatches * pieces[chunk].activation_transfer();
+    of_link[stage] += scenario.microbatches_each() * pieces[chunk].activation_transfer();
   }
   return std::max(std::ranges::max(of_stage), std::ranges::max(of_link));
 }
@@ -108,11 +108,16 @@ double Forecaster::simulate_step(const std::vector<int>& balance,
         return link.latency;
     }
   };
+  const auto duration = [&](const Action& action) {
+    double seconds = pieces[action.work.chunk].seconds(action.op);
+    for (int chunk = action.work.chunk + topology.stages;
+         action.op == Op::reduce && chunk < topology.chunks(); chunk += topology.stages) {
+      seconds += pieces[chunk].seconds(Op::reduce);
+    }
+    return seconds;
+  };
   const Timeline timeline = simulate(
-      topology, run.round,
-      {.action = [&](const Action& action) { return pieces[action.work.chunk].seconds(action.op); },
-       .transfer = transfer,
-       .leaves_at_exchange = true});
+      topology, run.round, {.action = duration, .transfer = transfer, .leaves_at_exchange = true});
 
   // The last chunk meets each batch once the whole pipeline has had its say in the pace.
   std::vector<double> updated(run.batches);

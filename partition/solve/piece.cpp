@@ -20,7 +20,7 @@ Piece::Piece(const Profile& profile, const Scenario& scenario,
       chunk_(chunk),
       first_(first),
       end_(first),
-      microbatches_(scenario.microbatches),
+      microbatches_(scenario.microbatches_each()),
       size_scale_(real(scenario.batch_size) / scenario.microbatches / profile.rows),
       time_scale_(device_.fixed_share + (1 - device_.fixed_share) * size_scale_) {
   const Topology& topology = scenario.topology;
@@ -81,9 +81,23 @@ double Piece::seconds(Op op) const {
       return time_scale_ * seconds_.backward_weights + summing;
     case Op::update:
       return seconds_.update + (versions_ > 0 ? seconds_.copy : 0);
+    case Op::reduce:
+      return reduce_seconds();
     default:
       return 0;
   }
+}
+
+double Piece::reduce_seconds() const {
+  const int replicas = scenario_.topology.replicas;
+  if (replicas == 1) {
+    return 0;
+  }
+  const Seat& seat = scenario_.seat_of(chunk_);
+  const int transfers = (seat.replica_link.copies ? 2 : 1) * (replicas - 1);
+  // The gradients are copied into one tensor, and out again.
+  return 2 * seconds_.copy + transfers * seat.replica_link.seconds_for(
+                                             gradients_ / (seat.reduces_in_a_ring ? replicas : 1));
 }
 
 PieceSeconds Piece::seconds() const {
@@ -94,12 +108,13 @@ PieceSeconds Piece::seconds() const {
   const double backward = held_.halves == 0
                               ? seconds(Op::backward)
                               : seconds(Op::backward_input) + seconds(Op::backward_weights);
-  return {forward, microbatches_ * backward, seconds(Op::update)};
+  return {forward, microbatches_ * backward, seconds(Op::update), seconds(Op::reduce)};
 }
 
 double Piece::least_bytes() const {
   const int gradient_sums = microbatches_ > 1 || held_.halves > 0 ? 1 : 0;
-  return state_ + (versions_ + gradient_sums) * gradients_;
+  const int reduced = profile_.trains && scenario_.topology.replicas > 1 ? 1 : 0;
+  return state_ + (versions_ + std::max(gradient_sums, reduced)) * gradients_;
 }
 
 double Piece::bytes() const {

@@ -9,8 +9,9 @@ struct PieceSeconds {
   double forward = 0;
   double backward = 0;
   double update = 0;
+  double reduce = 0;
 
-  [[nodiscard]] double total() const { return forward + backward + update; }
+  [[nodiscard]] double total() const { return forward + backward + update + reduce; }
 };
 
 /// The time and the memory that some consecutive layers take as one chunk of a scenario. It grows
@@ -36,6 +37,7 @@ class Piece {
   [[nodiscard]] double gradient_transfer() const;
 
  private:
+  [[nodiscard]] double reduce_seconds() const;
   [[nodiscard]] double message_bytes() const;
 
   const Profile& profile_;

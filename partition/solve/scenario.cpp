@@ -81,7 +81,7 @@ SampleRun::SampleRun(const Scenario& scenario, const Topology& topology) {
   first_steady = depth + 1;
   batches = first_steady + depth + 1;
   for (int batch = 0; batch < batches; ++batch) {
-    append(round, schedule.train(topology, batch, scenario.microbatches));
+    append(round, schedule.train(topology, batch, scenario.microbatches_each()));
   }
   for (int chunk = 0; chunk < topology.chunks(); ++chunk) {
     holdings.push_back(holdings_of(round[topology.stage_of(chunk)], chunk, scenario.recompute));

@@ -7,16 +7,20 @@
 
 namespace millrace {
 
-/// Where one stage runs.
+/// Where one stage of the first replica runs.
 struct Seat {
   /// Into `Profile::devices`.
   int kind = 0;
-  /// Stages with the same number share a device, which runs `lanes` of them at full speed.
+  /// Stages with the same number share a device, which runs `lanes` of them at full speed. The
+  /// other replicas' stages have taken their share of those.
   int device = 0;
-  int lanes = 1;
+  double lanes = 1;
   double memory_limit = 0;
   /// To the next stage, or from the last to the first.
   LinkProfile link{};
+  /// To the stage's other replicas. Processes form a ring; in one process all send to the first.
+  LinkProfile replica_link{};
+  bool reduces_in_a_ring = true;
 };
 
 /// One way to run a model: everything but the cut.
@@ -33,6 +37,10 @@ struct Scenario {
   std::vector<int> balance{};
 
   [[nodiscard]] const Seat& seat_of(int chunk) const { return seats[topology.stage_of(chunk)]; }
+  /// The most that one replica has.
+  [[nodiscard]] int microbatches_each() const {
+    return (microbatches + topology.replicas - 1) / topology.replicas;
+  }
   /// How many times longer a stage takes when all others on its device are busy too.
   [[nodiscard]] double crowding(int stage) const;
   [[nodiscard]] bool is_crowded() const;

@@ -84,7 +84,7 @@ CutProblem time_problem(const Profile& profile, const Scenario& scenario,
 
   const auto price = [&, crowding](int chunk, int first, double cap, std::vector<double>& costs) {
     Piece piece = forecaster.piece(chunk, first);
-    const double link = scenario.microbatches * piece.activation_transfer();
+    const double link = scenario.microbatches_each() * piece.activation_transfer();
     const double limit = limit_of(scenario, chunk);
     for (int layer = first; layer < profile.layer_count(); ++layer) {
       piece.add_layer();
@@ -146,21 +146,22 @@ std::vector<Proposal> best_cuts(const Profile& profile, const Scenario& scenario
 }
 
 std::vector<Proposal> best_proposals(const Profile& profile, std::span<const Scenario> scenarios) {
-  std::map<int, std::vector<Proposal>> by_stages;
+  std::map<std::pair<int, int>, std::vector<Proposal>> by_size;
   for (int index = 0; index < std::ssize(scenarios); ++index) {
     std::vector<Proposal> cuts = best_cuts(profile, scenarios[index]);
     for (Proposal& cut : cuts) {
       cut.scenario = index;
     }
-    std::vector<Proposal>& kept = by_stages[scenarios[index].topology.stages];
+    const Topology& topology = scenarios[index].topology;
+    std::vector<Proposal>& kept = by_size[{topology.stages * topology.replicas, topology.replicas}];
     if (kept.empty() || (!cuts.empty() && score_of(cuts[0]) < kClearlyFaster * score_of(kept[0]))) {
       kept = std::move(cuts);
     }
   }
   std::vector<Proposal> proposals;
   double to_beat = kImpossible;
-  for (const auto& [stages, cuts] : by_stages) {
-    // More stages have to earn their devices.
+  for (const auto& [size, cuts] : by_size) {
+    // More stages have to earn their devices, and replicas their copies of the weights.
     if (!cuts.empty() && score_of(cuts[0]) < kClearlyFaster * to_beat) {
       to_beat = score_of(cuts[0]);
       proposals.insert(proposals.end(), cuts.begin(), cuts.end());

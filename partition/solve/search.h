@@ -31,7 +31,7 @@ std::vector<int> leanest_cut(const Profile& profile, const Scenario& scenario);
 std::vector<Proposal> best_cuts(const Profile& profile, const Scenario& scenario);
 
 /// The same for several scenarios, which are listed from the simplest on. Of those with one number
-/// of stages it keeps one: the earliest, unless another is clearly faster.
+/// of stages and replicas it keeps one: the earliest, unless another is clearly faster.
 std::vector<Proposal> best_proposals(const Profile& profile, std::span<const Scenario> scenarios);
 
 }  // namespace millrace

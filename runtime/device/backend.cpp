@@ -28,6 +28,10 @@ std::unique_ptr<Wire> Backend::connect(at::Device /*from*/, at::Device /*to*/) {
   throw std::logic_error("only GPUs are connected by wires");
 }
 
+std::unique_ptr<Circle> Backend::join(const Meeting& /*meeting*/) {
+  throw std::logic_error("only GPUs are connected by NCCL");
+}
+
 at::Tensor Backend::pinned_like(const at::Tensor& /*tensor*/, at::MemoryFormat /*format*/) {
   throw std::logic_error("only GPUs need pinned memory");
 }

@@ -10,6 +10,8 @@
 #include <span>
 #include <string>
 
+#include "runtime/ranks/circle.h"
+
 // All that the runtime knows of devices. The base classes are the CPU, where work is done when it
 // is issued. A back end adds GPUs, and never decides what waits for what: that is left to the
 // shared code, which the tests audit.
@@ -119,6 +121,8 @@ class Backend {
   /// The stream that the calling thread's own work goes to.
   virtual std::unique_ptr<Stream> current_stream(at::Device device);
   virtual std::unique_ptr<Wire> connect(at::Device from, at::Device to);
+  /// Connects a GPU each of several processes.
+  virtual std::unique_ptr<Circle> join(const Meeting& meeting);
   /// Uninitialised host memory that a GPU can copy to and from without blocking.
   virtual at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format);
 

@@ -70,6 +70,17 @@ std::int64_t usable_host_memory(const fs::path& root) {
   return std::min(installed, tightest(root, memory_of_group).value_or(installed));
 }
 
+std::string allowed_cores() {
+  std::string cores;
+  cpu_set_t allowed;
+  if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+    for (int core = 0; core < CPU_SETSIZE; ++core) {
+      cores += CPU_ISSET(core, &allowed) ? std::to_string(core) + " " : "";
+    }
+  }
+  return cores;
+}
+
 int usable_cpu_threads() {
   cpu_set_t allowed;
   const int cores = sched_getaffinity(0, sizeof allowed, &allowed) == 0

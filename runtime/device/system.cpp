@@ -4,6 +4,7 @@
 
 #include "runtime/device/backend.h"
 #include "runtime/device/cpu_quota.h"
+#include "runtime/ranks/launch.h"
 
 namespace millrace {
 
@@ -13,5 +14,9 @@ SystemInfo system_info() {
   system_backend().describe(info);
   return info;
 }
+
+int rank() { return find_launch().rank; }
+
+int rank_count() { return find_launch().size; }
 
 }  // namespace millrace

@@ -2,6 +2,7 @@
 
 #include <ATen/Parallel.h>
 #include <c10/core/AutogradState.h>
+#include <c10/util/thread_name.h>
 
 #include <future>
 #include <mutex>
@@ -30,7 +31,7 @@ void run_as_stage(const std::function<void()>& work) {
 
 }  // namespace
 
-std::thread start_compute_thread(int compute_threads, std::function<void()> work) {
+std::jthread start_compute_thread(int compute_threads, std::function<void()> work) {
   // The count belongs to the thread that sets it, but also becomes the default for new threads.
   static std::mutex default_count;
   const std::lock_guard lock(default_count);
@@ -38,7 +39,7 @@ std::thread start_compute_thread(int compute_threads, std::function<void()> work
 
   std::promise<void> promise;
   const std::future<void> configured = promise.get_future();
-  std::thread thread(
+  std::jthread thread(
       [compute_threads, work = std::move(work), promise = std::move(promise)]() mutable {
         // A thread's first look at the count resets it to the default.
         if (at::get_num_threads() != compute_threads) {
@@ -50,6 +51,13 @@ std::thread start_compute_thread(int compute_threads, std::function<void()> work
   configured.wait();
   at::set_num_threads(callers);
   return thread;
+}
+
+std::jthread start_helper_thread(const char* name, std::function<void()> work) {
+  return start_compute_thread(1, [name, work = std::move(work)] {
+    c10::setThreadName(name);
+    work();
+  });
 }
 
 }  // namespace millrace

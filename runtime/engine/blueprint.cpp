@@ -24,6 +24,7 @@ Blueprint::Blueprint(std::vector<Layer> all_layers, const Plan& given_plan, Opti
     throw InvalidArgument("the balance differs from the plan's; make them agree, or give only one");
   }
   plan.devices = setup.device_names();
+  plan.replicas = setup.replicas;
   plan.layers = names_of(layers);
   plan.parameters = parameter_counts(layers);
 
@@ -32,7 +33,8 @@ Blueprint::Blueprint(std::vector<Layer> all_layers, const Plan& given_plan, Opti
   topology = {.stages = setup.stages(),
               .chunks_per_stage = setup.chunks_per_stage,
               .clips = options.clip_norm > 0,
-              .delay_per_stage = options.online.delay_per_stage};
+              .delay_per_stage = options.online.delay_per_stage,
+              .replicas = setup.replicas};
   // Otherwise all borrowed weights are frozen, and their replicas need no news.
   if (setup.trained_by != nullptr && setup.trained_by->exact) {
     for (const auto& [tie, weights] : loans) {
@@ -41,11 +43,41 @@ Blueprint::Blueprint(std::vector<Layer> all_layers, const Plan& given_plan, Opti
   }
 
   std::vector<std::span<const Layer>> chunks;
-  chunks.reserve(setup.chunks());
-  for (int chunk = 0; chunk < setup.chunks(); ++chunk) {
-    chunks.push_back(layers_of(chunk));
+  for (int replica = 0; replica < setup.replicas; ++replica) {
+    for (int chunk = 0; chunk < setup.chunks(); ++chunk) {
+      if (setup.is_here(setup.worker_of(replica, chunk))) {
+        for_each_tensor(chunks.emplace_back(layers_of(chunk)), [&](const NamedTensor& named) {
+          holders_.try_emplace(named.tensor.unsafeGetTensorImpl(), Holder{replica, chunk});
+        });
+      }
+    }
   }
   shares_modules = share_a_module(chunks);
+}
+
+std::optional<Holder> Blueprint::holder_of(const at::Tensor& tensor) const {
+  const auto found = holders_.find(tensor.unsafeGetTensorImpl());
+  return found == holders_.end() ? std::nullopt : std::optional(found->second);
+}
+
+std::vector<std::pair<int, int>> Blueprint::message_ways() const {
+  std::vector<std::pair<int, int>> ways;
+  for (int replica = 0; replica < setup.replicas; ++replica) {
+    const auto add = [&](int from, int to) {
+      ways.emplace_back(setup.worker_of(replica, from), setup.worker_of(replica, to));
+    };
+    for (int chunk = 1; chunk < setup.chunks(); ++chunk) {
+      add(chunk - 1, chunk);
+      if (setup.trained_by != nullptr) {
+        add(chunk, chunk - 1);
+      }
+    }
+    for (const auto [owner, borrower] : topology.ties) {
+      add(owner, borrower);
+      add(borrower, owner);
+    }
+  }
+  return ways;
 }
 
 int Blueprint::first_layer_of(int chunk) const {

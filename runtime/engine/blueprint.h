@@ -3,7 +3,9 @@
 #include <millrace/options.h>
 #include <millrace/plan.h>
 
+#include <optional>
 #include <span>
+#include <unordered_map>
 #include <vector>
 
 #include "runtime/engine/setup.h"
@@ -11,6 +13,14 @@
 #include "runtime/model/sharing.h"
 
 namespace millrace {
+
+/// The chunk that computes with a tensor object of the user's network.
+struct Holder {
+  int replica = 0;
+  int chunk = 0;
+
+  bool operator==(const Holder&) const = default;
+};
 
 /// Everything about a pipeline that is settled before its first push. Its threads only read it.
 struct Blueprint {
@@ -21,6 +31,11 @@ struct Blueprint {
   [[nodiscard]] int first_layer_of(int chunk) const;
   [[nodiscard]] std::span<const Layer> layers_of(int chunk) const;
 
+  /// The first chunk in this process that has it. The others here have stand-ins.
+  [[nodiscard]] std::optional<Holder> holder_of(const at::Tensor& tensor) const;
+  /// From worker to worker, within the replicas.
+  [[nodiscard]] std::vector<std::pair<int, int>> message_ways() const;
+
   std::vector<Layer> layers;
   Options options;
   Setup setup;
@@ -28,8 +43,11 @@ struct Blueprint {
   Plan plan;
   Loans loans;
   Topology topology;
-  /// Whether one module object runs in several chunks. No worker may then switch its mode.
+  /// Whether one module object runs in several chunks here. No worker may then switch its mode.
   bool shares_modules = false;
+
+ private:
+  std::unordered_map<const c10::TensorImpl*, Holder> holders_;
 };
 
 }  // namespace millrace

@@ -14,17 +14,19 @@
 
 namespace millrace {
 
-Chunk::Chunk(const Blueprint& blueprint, int index, at::Device memory, Stream& stream,
-             Outlet& outlet)
+Chunk::Chunk(const Blueprint& blueprint, int replica, int index, at::Device memory, Stream& stream,
+             Outlet* outlet)
     : blueprint_(blueprint),
+      replica_(replica),
       index_(index),
       first_layer_(blueprint.first_layer_of(index)),
       layers_(blueprint.layers_of(index)),
       memory_(memory),
       stream_(stream),
       outlet_(outlet),
-      state_(layers_, index, blueprint.loans),
-      learner_(blueprint, index, state_, memory) {}
+      state_(blueprint, {replica, index}),
+      learner_(blueprint, index, state_, memory),
+      has_twin_here_(blueprint.setup.workers_here(blueprint.topology.stage_of(index)).size() > 1) {}
 
 void Chunk::take() {
   state_.place(memory_, blueprint_.plan.channels_last);
@@ -50,18 +52,14 @@ void Chunk::rest() {
   modes_.set_evaluating(false);
 }
 
-void Chunk::restore(const Snapshot& snapshot) {
-  for (std::size_t i = 0; i < owned().size(); ++i) {
-    state_.data()[i].copy_(snapshot.weights.at(owned()[i].name));
-  }
-  for (const Layer& layer : layers_) {
-    for (const auto& [name, buffer] : layer.buffers) {
-      overwrite(buffer, snapshot.weights.at(name));
+std::vector<int> Chunk::trainable() const {
+  std::vector<int> indices;
+  for (int index = 0; index < std::ssize(state_.leaves()); ++index) {
+    if (state_.leaves()[index].defined()) {
+      indices.push_back(index);
     }
   }
-  if (blueprint_.options.loss) {
-    updater().import_state(snapshot.optimizer_state, state_.data());
-  }
+  return indices;
 }
 
 Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool backward_is_next) {
@@ -78,7 +76,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
       backward_weights(action.work);
       break;
     case Op::update:
-      return update(action);
+      return update(action, *job);
     case Op::share_tied:
       return learner_.share_tied(action);
     case Op::gather:
@@ -90,6 +88,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
       break;
     case Op::discard:
     case Op::exchange:
+    case Op::reduce:
       break;
   }
   return {};
@@ -154,7 +153,7 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
   const Autocast autocast(memory_.type(), options.autocast_bfloat16);
   const UseStandIns stand_ins(state_.stand_ins());
   const auto key_of = [&](int layer) {
-    return DrawKey{job.seed, job.step, work.microbatch, layer,
+    return DrawKey{job.seed, job.step, microbatch_of(work, job), layer,
                    options.recompute && !job.evaluates()};
   };
 
@@ -171,7 +170,7 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
     }
     outcome.output = unpack(outcome.packed);
     // A micro-batch in which nothing counts has no mean.
-    if (!job.has_loss || job.shares[work.microbatch] == 0) {
+    if (!job.has_loss || job.shares[microbatch_of(work, job)] == 0) {
       return {};
     }
     outcome.loss = run_loss(options.loss, outcome.output, target,
@@ -180,6 +179,11 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
   };
   Tape tape(segments_, state_, input, key_of(first_layer_), finish);
   learner_.versions().keep_layers_changes();
+  if (has_twin_here_ && state_.buffers_move()) {
+    throw Error(
+        "a layer gives its buffer new memory, which replicas in one process cannot keep apart; "
+        "change it in place, or give each replica a process");
+  }
   return tape;
 }
 
@@ -187,7 +191,7 @@ Messages Chunk::pass_on(const Work& work, const JobPtr& job, const Outcome& outc
   if (!is_last()) {
     return {Message::of(outcome.packed)};
   }
-  outlet_.add(job, work.microbatch, outcome.output, outcome.loss, stream_);
+  outlet_->add(job, work.microbatch, outcome.output, outcome.loss, stream_);
   return {};
 }
 
@@ -207,7 +211,7 @@ Tensors Chunk::seeds_for(const Work& work, Stash& stash, Messages in) {
   }
   if (is_last()) {
     for (const at::Tensor& loss : stash.tape->outputs()) {
-      const double share = stash.job->shares[work.microbatch];
+      const double share = stash.job->shares[microbatch_of(work, *stash.job)];
       gradients.push_back(loss.requires_grad() ? at::full_like(loss, share) : at::Tensor());
     }
   }
@@ -277,12 +281,16 @@ void Chunk::backward_weights(const Work& work) {
   }
 }
 
-Messages Chunk::update(const Action& action) {
+Messages Chunk::update(const Action& action, const Job& job) {
+  // A replica may have had no micro-batch.
+  const bool has_run = job.agenda->portions[replica_].count > 0;
   if (std::exchange(skip_batch_, false)) {
     learner_.drop_gradients();
-    state_.restore_buffers(buffers_before_batch_);
+    if (has_run || !is_exact()) {
+      state_.restore_buffers(buffers_before_batch_);
+    }
   }
-  return learner_.update(action, lr_);
+  return learner_.update(action, is_exact() ? job.lr : lr_);
 }
 
 void Chunk::refuse_unregistered_parameters(const Tape& tape) const {

@@ -7,7 +7,6 @@
 #include <optional>
 #include <string>
 
-#include "runtime/checkpoint/store.h"
 #include "runtime/engine/learner.h"
 #include "runtime/engine/outlet.h"
 #include "runtime/engine/replay.h"
@@ -20,7 +19,8 @@ namespace millrace {
 /// the caller's thread may.
 class Chunk {
  public:
-  Chunk(const Blueprint& blueprint, int index, at::Device memory, Stream& stream, Outlet& outlet);
+  Chunk(const Blueprint& blueprint, int replica, int index, at::Device memory, Stream& stream,
+        Outlet* outlet);
   Chunk(const Chunk&) = delete;
   Chunk& operator=(const Chunk&) = delete;
 
@@ -31,12 +31,19 @@ class Chunk {
   /// After `rest`, undoes what else `take` did, except for the move to the device.
   void give_back();
 
-  [[nodiscard]] std::span<const NamedTensor> owned() const { return state_.owned(); }
-  Updater& updater() { return learner_.updater(); }
-  /// Takes its part of the weights and the optimizer's state, between `take` and `give_back`.
-  void restore(const Snapshot& snapshot);
+  [[nodiscard]] int replica() const { return replica_; }
+  [[nodiscard]] int index() const { return index_; }
+  [[nodiscard]] at::Device device() const { return stream_.device(); }
+  [[nodiscard]] const ChunkState& state() const { return state_; }
+  Learner& learner() { return learner_; }
 
-  /// Carries out an action other than an exchange. `backward_is_next` spares a recomputation.
+  // For the sum over the replicas.
+  /// The indices of the parameters that are not frozen.
+  [[nodiscard]] std::vector<int> trainable() const;
+  [[nodiscard]] bool skips_batch() const { return skip_batch_; }
+  void skip_batch() { skip_batch_ = true; }
+
+  /// Carries out an action other than a transfer. `backward_is_next` spares a recomputation.
   Messages run(const Action& action, const JobPtr& job, Messages in, bool backward_is_next);
 
   /// On a GPU, captures graphs for micro-batches like this one of `job`. Nothing may be under way.
@@ -64,7 +71,7 @@ class Chunk {
   Messages infer(const Work& work, const JobPtr& job, const Messages& in);
   Messages backward(const Action& action, Messages in);
   void backward_weights(const Work& work);
-  Messages update(const Action& action);
+  Messages update(const Action& action, const Job& job);
 
   Tape run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                   Outcome& outcome);
@@ -83,6 +90,10 @@ class Chunk {
                                      const void* version);
   void note_obstacle(const std::string& obstacle);
 
+  /// Among those of the whole batch.
+  [[nodiscard]] int microbatch_of(const Work& work, const Job& job) const {
+    return job.agenda->portions[replica_].first + work.microbatch;
+  }
   [[nodiscard]] bool is_last() const { return blueprint_.topology.is_last(index_); }
   [[nodiscard]] Packed target_in(const Messages& in) const {
     return is_last() ? in.back().packed() : Packed();
@@ -91,19 +102,22 @@ class Chunk {
   [[nodiscard]] bool is_exact() const { return blueprint_.setup.schedule->exact; }
 
   const Blueprint& blueprint_;
+  int replica_;
   int index_;
   int first_layer_;
   std::span<const Layer> layers_;
   at::Device memory_;
   Stream& stream_;
-  Outlet& outlet_;
+  Outlet* outlet_;
   ChunkState state_;
   Learner learner_;
+  /// Whether another replica runs the same modules.
+  bool has_twin_here_;
   Modes modes_;
   std::vector<Segment> segments_;
   std::map<Work, Stash> stashes_;
   bool parameters_checked_ = false;
-  /// Of the batch that was differentiated last.
+  /// Of the batch that was differentiated last, under an asynchronous schedule.
   double lr_ = 0;
 
   // Only with Options::cuda_graphs.

@@ -20,18 +20,19 @@ const void* memory_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-ChunkState::ChunkState(std::span<const Layer> layers, int chunk, const Loans& loans) {
+ChunkState::ChunkState(const Blueprint& blueprint, const Holder& self)
+    : blueprint_(blueprint), self_(self) {
   std::unordered_set<const c10::TensorImpl*> borrowed;
-  for (const auto& [tie, weights] : loans) {
+  for (const auto& [tie, weights] : blueprint.loans) {
     for (const at::Tensor& weight : weights) {
-      if (tie.borrower == chunk) {
+      if (tie.borrower == self.chunk) {
         borrowed.insert(weight.unsafeGetTensorImpl());
       }
     }
   }
 
   std::unordered_set<const c10::TensorImpl*> seen;
-  for (const Layer& layer : layers) {
+  for (const Layer& layer : blueprint.layers_of(self.chunk)) {
     for (const NamedTensor& parameter : layer.parameters) {
       if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
         parameters_.push_back(parameter);
@@ -39,7 +40,7 @@ ChunkState::ChunkState(std::span<const Layer> layers, int chunk, const Loans& lo
     }
     for (const auto& [name, buffer] : layer.buffers) {
       if (seen.insert(buffer.unsafeGetTensorImpl()).second) {
-        buffers_.push_back(buffer);
+        users_buffers_.push_back(buffer);
       }
     }
   }
@@ -58,16 +59,17 @@ void ChunkState::place(at::Device memory, bool channels_last) {
   leaves_.clear();
   data_.clear();
   stand_ins_.clear();
+  buffers_.clear();
   buffer_memory_.clear();
   for (const auto& [name, parameter] : parameters_) {
     if (kinds_[data_.size()] != std::pair(parameter.scalar_type(), parameter.sizes().vec())) {
       throw InvalidArgument(
           fmt::format("'{}' has changed its dtype or shape; make a new pipeline", name));
     }
-    const bool is_borrowed = data_.size() >= owned_;
-    data_.push_back(placed(parameter, memory, channels_last, /*copy=*/is_borrowed));
+    const bool stands_in = !holds(parameter);
+    data_.push_back(placed(parameter, memory, channels_last, /*copy=*/stands_in));
     at::Tensor leaf = parameter;
-    if (is_borrowed) {
+    if (stands_in) {
       leaf = data_.back().variable_data().set_requires_grad(parameter.requires_grad());
       stand_ins_.push_back({parameter, leaf});
     } else {
@@ -78,10 +80,17 @@ void ChunkState::place(at::Device memory, bool channels_last) {
     }
     leaves_.push_back(leaf.requires_grad() ? leaf : at::Tensor());
   }
-  for (const at::Tensor& buffer : buffers_) {
-    buffer.set_data(buffer.variable_data().to(memory));
-    buffer_memory_.push_back(memory_of(buffer));
+  for (const at::Tensor& buffer : users_buffers_) {
+    if (holds(buffer)) {
+      buffers_.emplace_back(buffer).set_data(buffer.variable_data().to(memory));
+    } else {
+      buffers_.push_back(buffer.variable_data().to(memory, buffer.scalar_type(),
+                                                   /*non_blocking=*/false, /*copy=*/true));
+      stand_ins_.push_back({buffer, buffers_.back()});
+    }
+    buffer_memory_.push_back(memory_of(buffers_.back()));
   }
+  std::ranges::sort(stand_ins_, {}, &StandIn::key);
 }
 
 void ChunkState::give_back() {

@@ -6,21 +6,21 @@
 #include <unordered_map>
 #include <vector>
 
+#include "runtime/engine/blueprint.h"
 #include "runtime/model/graph.h"
-#include "runtime/model/layer.h"
-#include "runtime/model/sharing.h"
 #include "runtime/model/stand_ins.h"
 
 namespace millrace {
 
 /// The parameters and buffers of one chunk's layers, each once. Parameters have indices: first
-/// those that the chunk owns, then those that it borrows and computes with through a replica.
+/// those that the chunk owns and updates, then those that it borrows. It computes with the user's
+/// tensor objects where it is their Holder, and otherwise with stand-ins.
 class ChunkState {
  public:
-  ChunkState(std::span<const Layer> layers, int chunk, const Loans& loans);
+  ChunkState(const Blueprint& blueprint, const Holder& self);
 
-  /// Moves the state to `memory`, and looks anew at what the user has made of it. The owners of
-  /// borrowed weights come first. Throws InvalidArgument if a parameter no longer fits its
+  /// Moves the state to `memory`, and looks anew at what the user has made of it. The holders
+  /// come first. Throws InvalidArgument if a parameter no longer fits its
   /// optimizer state.
   void place(at::Device memory, bool channels_last);
   /// Leaves the state on its device, but in the layout that the user gave it.
@@ -50,11 +50,19 @@ class ChunkState {
   bool buffers_move();
 
  private:
+  [[nodiscard]] bool holds(const at::Tensor& tensor) const {
+    return blueprint_.holder_of(tensor) == self_;
+  }
+
+  const Blueprint& blueprint_;
+  Holder self_;
   std::vector<NamedTensor> parameters_;
   /// Each one's dtype and shape at the start.
   std::vector<std::pair<at::ScalarType, std::vector<std::int64_t>>> kinds_;
   std::size_t owned_ = 0;
   std::unordered_map<const c10::TensorImpl*, int> indices_;
+  Tensors users_buffers_;
+  /// Those, or their stand-ins.
   Tensors buffers_;
   std::vector<const void*> buffer_memory_;
   bool buffers_move_ = false;

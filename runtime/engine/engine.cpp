@@ -2,13 +2,13 @@
 
 #include <millrace/error.h>
 
-#include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
+#include <algorithm>
 #include <cmath>
 
 #include "runtime/engine/intake.h"
-#include "runtime/model/placement.h"
+#include "runtime/remote/followers.h"
 
 namespace millrace {
 namespace {
@@ -31,55 +31,36 @@ std::set<std::string> non_finite_buffers(std::span<const Layer> layers) {
   return names;
 }
 
-/// Tensors made in the caller's inference mode could not be trained on.
-struct OutsideInferenceMode {
-  c10::InferenceMode guard{false};
-};
+bool has_buffers(std::span<const Layer> layers) {
+  return std::ranges::any_of(layers, [](const Layer& layer) { return !layer.buffers.empty(); });
+}
 
 }  // namespace
 
 Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& options,
                Backend& backend)
-    : backend_(backend),
-      blueprint_(std::move(layers), plan, options, backend),
+    : liaison_(Liaison::open(options)),
+      blueprint_(agreed_blueprint(liaison_.get(), std::move(layers), plan, options, backend)),
       infinite_at_first_(non_finite_buffers(blueprint_.layers)),
-      trace_(options.trace ? std::make_unique<Trace>(options.trace_limit) : nullptr),
       ledger_(blueprint_.setup.max_in_flight),
-      post_(backend, blueprint_.setup, blueprint_.topology, options.link, trace_.get(),
-            stop_on_failure()),
-      outlet_(backend, blueprint_.setup.devices.back(), options.on_nonfinite, ledger_, trace_.get(),
-              stop_on_failure()),
+      collector_(options.on_nonfinite, ledger_),
+      crew_(blueprint_, backend, ledger_, liaison_.get(),
+            [this](const Job& job, int replica, Tensors part) {
+              collector_.add(job.serial, replica, std::move(part));
+            }),
+      followers_(liaison_ ? std::make_unique<Followers>(blueprint_, *liaison_, collector_)
+                          : nullptr),
       lr_(learning_rate(options.optimizer)),
       seed_(options.seed) {
-  for (int stage = 0; stage < blueprint_.setup.stages(); ++stage) {
-    workers_.emplace_back(blueprint_, stage, backend, post_, ledger_, outlet_, trace_.get(),
-                          stop_on_failure());
-  }
   // The layers move now, but stay the user's until the first push.
   take_net();
   give_net_back();
-}
-
-Engine::~Engine() {
-  post_.close();
-  for (Worker& worker : workers_) {
-    worker.stop();
-  }
-  try {
-    if (has_net_) {
-      rest();
-      give_net_back();
-    }
-  } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device has nothing left to wait for.
+  if (followers_) {
+    followers_->conclude("Pipeline", {});
   }
 }
 
-Courier::OnFailure Engine::stop_on_failure() {
-  return [this](std::exception_ptr failure) {
-    ledger_.fail(std::move(failure));
-    post_.close();
-  };
-}
+Engine::~Engine() = default;
 
 std::int64_t Engine::push(const Value& input, const Value& target) {
   const std::lock_guard turn(turn_);
@@ -93,9 +74,7 @@ std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& ta
   if (!turn || !ledger_.has_room()) {
     return std::nullopt;
   }
-  // `submit` would wait for all jobs to finish.
-  const bool switches_mode = shared_modes_.evaluating() == has_loss({input, target});
-  if (blueprint_.shares_modules && switches_mode && !ledger_.is_idle()) {
+  if (crew_.must_idle_for(!has_loss({input, target})) && !ledger_.is_idle()) {
     return std::nullopt;
   }
   return submit_push({input, target});
@@ -108,17 +87,26 @@ void Engine::drain() {
 
 void Engine::finish_stream() {
   ledger_.throw_if_failed();
-  if (!has_net_) {
+  if (!crew_.has_net()) {
     return;
   }
   const auto job = std::make_shared<Job>();
   job->kind = Job::Kind::drain;
-  job->first_batch = ledger_.stats().steps - batches_since_drain_;
-  job->round = std::make_shared<Round>(blueprint_.setup.schedule->drain(
-      blueprint_.topology, std::exchange(batches_since_drain_, 0)));
-  submit(job);
-  settle();
+  job->call.kind = Call::Kind::drain;
+  job->batch = std::exchange(batches_since_drain_, 0);
+  job->first_batch = ledger_.stats().steps - job->batch;
+  job->agenda = crew_.agenda_for(job->call, job->batch);
+  submit(job, {});
   give_net_back();
+  buffers_differ_ = false;
+  if (followers_) {
+    TensorMap weights = followers_->copy_weights();
+    crew_.overwrite_weights(weights);
+    if (blueprint_.setup.replicas > 1) {
+      weights.merge(crew_.copy_weights(/*of_all_layers=*/false));
+    }
+    followers_->remember(weights);
+  }
 }
 
 std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
@@ -130,11 +118,14 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
     prepared.push_back(prepare(batch));
   }
 
-  const bool had_net = has_net_;
+  // All replicas are to score the first one's model. Their schedule has nothing pending to drain.
+  if (buffers_differ_) {
+    finish_stream();
+  }
+  const bool had_net = crew_.has_net();
   const auto finish = [&] {
     ledger_.wait_until_idle();
-    if (has_net_ && !had_net) {
-      rest();
+    if (crew_.has_net() && !had_net) {
       give_net_back();
     }
     return ledger_.take_evaluations();
@@ -160,24 +151,15 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 std::map<std::string, at::Tensor> Engine::weights() {
   const std::lock_guard turn(turn_);
   ledger_.throw_if_failed();
-  if (has_net_) {
-    settle();
+  if (!crew_.has_net()) {
+    return crew_.copy_weights(/*of_all_layers=*/true);
   }
-  return copy_weights();
-}
-
-TensorMap Engine::copy_weights() {
-  TensorMap copies;
-  on_callers_streams([&](int index) {
-    for (const Layer& layer : blueprint_.layers_of(index)) {
-      for (const auto* tensors : {&layer.parameters, &layer.buffers}) {
-        for (const auto& [name, tensor] : *tensors) {
-          copies[name] = placed(tensor, at::kCPU, /*channels_last=*/false, /*copy=*/true);
-        }
-      }
-    }
-  });
-  return copies;
+  settle();
+  TensorMap weights = crew_.copy_weights(/*of_all_layers=*/false);
+  if (followers_) {
+    weights.merge(followers_->copy_weights());
+  }
+  return weights;
 }
 
 void Engine::set_lr(double lr) {
@@ -189,24 +171,15 @@ void Engine::set_lr(double lr) {
 
 Stats Engine::stats() {
   Stats stats = ledger_.stats();
-  for (Worker& worker : workers_) {
-    stats.stages.push_back(worker.stopwatch().totals());
-  }
-  for (int index = 0; index < blueprint_.setup.chunks(); ++index) {
-    chunk(index).report(stats.stages[blueprint_.topology.stage_of(index)]);
+  stats.stages.resize(blueprint_.setup.stages());
+  crew_.add_times(stats.stages);
+  if (followers_) {
+    followers_->add_times(stats.stages);
   }
   return stats;
 }
 
-const Trace& Engine::trace() {
-  if (!trace_) {
-    throw InvalidArgument("there is no trace; set Options::trace");
-  }
-  for (Worker& worker : workers_) {
-    worker.stopwatch().totals();
-  }
-  return *trace_;
-}
+const Trace& Engine::trace() { return require_trace(crew_.trace()); }
 
 bool Engine::has_loss(const Batch& batch) const {
   const Loss& loss = blueprint_.options.loss;
@@ -243,157 +216,74 @@ std::int64_t Engine::submit_push(const Batch& batch) {
 }
 
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
-  const OutsideInferenceMode normal_tensors;
   const Setup& setup = blueprint_.setup;
+  const bool trains = job->kind == Job::Kind::train;
   job->seed = seed_;
   job->has_loss = batch.has_loss;
   job->shares = batch.shares;
-  job->round = round_for(job->kind, static_cast<int>(batch.microbatches.size()));
+  job->call = {.kind = trains ? Call::Kind::train : Call::Kind::infer,
+               .microbatches = static_cast<int>(batch.microbatches.size()),
+               .first_replica_only = !trains && buffers_differ_};
+  job->batch = trains ? batches_since_drain_ : 0;
+  job->first_batch = trains ? job->step - job->batch : job->index;
+  job->agenda = crew_.agenda_for(job->call, job->batch);
 
   // All that can fail comes before the first message is posted.
-  std::vector<std::pair<Message, Message>> admitted;
+  std::vector<Admitted> admitted;
   admitted.reserve(batch.microbatches.size());
-  for (const auto& [input, target] : batch.microbatches) {
-    admitted.emplace_back(
-        admit(input, setup.devices.front(), blueprint_.plan.channels_last, backend_, post_),
-        admit(target, setup.devices.back(), /*channels_last=*/false, backend_, post_));
+  for (int replica = 0; replica < setup.replicas; ++replica) {
+    const Portion& portion = job->agenda->portions[replica];
+    for (const Batch& each : std::span(batch.microbatches).subspan(portion.first, portion.count)) {
+      admitted.push_back(
+          {crew_.admit(each.input, replica, 0, blueprint_.plan.channels_last),
+           crew_.admit(each.target, replica, setup.chunks() - 1, /*channels_last=*/false)});
+    }
   }
   take_net();
-  const Job::Kind usual = blueprint_.options.loss ? Job::Kind::train : Job::Kind::predict;
-  if (blueprint_.options.cuda_graphs && job->kind == usual && !std::exchange(has_captured_, true)) {
-    capture_graphs(job, admitted.front().first, admitted.front().second);
-  }
-
-  const bool counts = job->kind == Job::Kind::train && !setup.schedule->exact;
-  Work work{.batch = counts ? batches_since_drain_ : 0};
-  job->first_batch = job->evaluates() ? job->index : job->step - work.batch;
-  const int last = setup.chunks() - 1;
-  for (auto& [input, target] : admitted) {
-    post_.inbox(0).put(activation_for(work), std::move(input));
-    post_.inbox(setup.stages() - 1)
-        .put(target_for({last, work.batch, work.microbatch}), std::move(target));
-    ++work.microbatch;
-  }
-  batches_since_drain_ += counts ? 1 : 0;
-  submit(job);
+  batches_since_drain_ += trains && !setup.schedule->exact ? 1 : 0;
+  buffers_differ_ =
+      buffers_differ_ || (trains && setup.replicas > 1 && has_buffers(blueprint_.layers));
+  submit(job, std::move(admitted));
 }
 
-void Engine::submit(const std::shared_ptr<Job>& job) {
-  if (blueprint_.shares_modules && shared_modes_.evaluating() != job->evaluates()) {
-    ledger_.wait_until_idle();
-    shared_modes_.set_evaluating(job->evaluates());
+void Engine::submit(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches) {
+  job->serial = jobs_++;
+  if (job->kind != Job::Kind::drain) {
+    ++job->unfinished;
+    collector_.expect(job);
   }
-  job->fence = std::exchange(fence_, {});
-  job->unfinished = blueprint_.setup.stages() + (job->kind == Job::Kind::drain ? 0 : 1);
-  ledger_.begin(*job);
-  for (int stage = 0; stage < blueprint_.setup.stages(); ++stage) {
-    post_.inbox(stage).put(job);
+  // The others hear of it only once the ledger has, since their results may come at once.
+  const std::vector<Admitted> for_others = followers_ ? microbatches : std::vector<Admitted>();
+  crew_.start(job, std::move(microbatches));
+  if (followers_) {
+    followers_->start(*job, for_others);
   }
-}
-
-void Engine::capture_graphs(const JobPtr& job, const Message& input, const Message& target) {
-  settle();
-  const Setup& setup = blueprint_.setup;
-  std::optional<Message> sample = input;
-  for (int index = 0; index < setup.chunks() && sample; ++index) {
-    if (index > 0) {
-      sample->parcel = post_.import(sample->parcel, setup.device_of_chunk(index - 1),
-                                    setup.device_of_chunk(index));
-      post_.synchronize();
-    }
-    sample =
-        capture_chunk(index, job, *sample, blueprint_.topology.is_last(index) ? target : Message());
-  }
-}
-
-std::optional<Message> Engine::capture_chunk(int index, const JobPtr& job, const Message& input,
-                                             const Message& target) {
-  const auto output = std::make_shared<std::optional<Message>>();
-  const auto errand = std::make_shared<Job>();
-  errand->kind = Job::Kind::drain;
-  errand->round = std::make_shared<Round>(blueprint_.setup.stages());
-  // It owns what it uses, since a failure elsewhere ends the wait for it.
-  errand->errand = [this, index, job, input, target, output](int stage) {
-    if (stage != blueprint_.topology.stage_of(index)) {
-      return;
-    }
-    Stream& stream = workers_[stage].stream();
-    open(input.parcel, stream);
-    open(target.parcel, stream);
-    if (const std::optional<Packed> packed =
-            chunk(index).capture(*job, input.packed(), target.packed())) {
-      output->emplace(Message::of(*packed)).parcel.ready = stream.record();
-    }
-  };
-  submit(errand);
-  ledger_.wait_until_idle();
-  return *output;
-}
-
-Engine::RoundPtr Engine::round_for(Job::Kind kind, int microbatches) {
-  const Schedule& schedule = *blueprint_.setup.schedule;
-  const Topology& topology = blueprint_.topology;
-  const bool trains = kind == Job::Kind::train;
-  if (trains && !schedule.exact) {
-    return std::make_shared<Round>(schedule.train(topology, batches_since_drain_, microbatches));
-  }
-  RoundPtr& round = rounds_[{trains, microbatches}];
-  if (!round) {
-    round = std::make_shared<Round>(trains ? schedule.train(topology, 0, microbatches)
-                                           : inference_round(topology, microbatches));
-  }
-  return round;
 }
 
 void Engine::take_net() {
-  if (has_net_) {
+  if (crew_.has_net()) {
     return;
   }
-  const OutsideInferenceMode normal_tensors;
   // The user may have unfrozen a tied weight since.
   require_whole(find_bonds(blueprint_.layers, blueprint_.setup.trained_by), plan().balance);
-  on_callers_streams([this](int index) { chunk(index).take(); });
-  if (blueprint_.shares_modules) {
-    shared_modes_ = Modes(blueprint_.layers);
+  crew_.take_net();
+  if (followers_) {
+    followers_->take_net();
   }
-  has_net_ = true;
-}
-
-void Engine::give_net_back() {
-  const OutsideInferenceMode normal_tensors;
-  on_callers_streams([this](int index) { chunk(index).give_back(); });
-  for (Worker& worker : workers_) {
-    worker.stopwatch().pause();
-  }
-  has_net_ = false;
-  has_captured_ = false;
 }
 
 void Engine::settle() {
-  ledger_.wait_until_idle();
-  rest();
-  ledger_.throw_if_failed();
+  crew_.settle();
+  if (followers_) {
+    followers_->settle(/*give_net_back=*/false, ledger_.stats(), crew_.trace());
+  }
 }
 
-void Engine::rest() {
-  for (int index = 0; index < blueprint_.setup.chunks(); ++index) {
-    chunk(index).rest();
-  }
-  shared_modes_.set_evaluating(false);
-  for (Worker& worker : workers_) {
-    worker.stream().synchronize();
-  }
-  post_.synchronize();
-  outlet_.synchronize();
-}
-
-void Engine::on_callers_streams(c10::function_ref<void(int chunk)> work) {
-  fence_.clear();
-  for (int index = 0; index < blueprint_.setup.chunks(); ++index) {
-    const std::unique_ptr<Stream> stream =
-        backend_.current_stream(blueprint_.setup.device_of_chunk(index));
-    stream->run([&] { work(index); });
-    fence_.push_back(stream->record());
+void Engine::give_net_back() {
+  crew_.settle();
+  crew_.give_net_back();
+  if (followers_) {
+    followers_->settle(/*give_net_back=*/true, ledger_.stats(), crew_.trace());
   }
 }
 

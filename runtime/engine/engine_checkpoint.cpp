@@ -7,6 +7,7 @@
 #include <fmt/ranges.h>
 
 #include "runtime/engine/engine.h"
+#include "runtime/remote/followers.h"
 
 namespace millrace {
 namespace {
@@ -51,14 +52,6 @@ void require_same_tensors(std::span<const Layer> layers, TensorMap saved) {
   }
 }
 
-void wait_for(const std::vector<EventPtr>& events) {
-  for (const EventPtr& event : events) {
-    if (event) {
-      event->wait();
-    }
-  }
-}
-
 }  // namespace
 
 void Engine::save(const std::filesystem::path& folder, const std::string& notes,
@@ -70,9 +63,11 @@ void Engine::save(const std::filesystem::path& folder, const std::string& notes,
                     .seed = seed_,
                     .lr = lr_,
                     .optimizer = name_of(blueprint_.options.optimizer),
-                    .weights = copy_weights()};
-  on_callers_streams(
-      [&](int index) { chunk(index).updater().export_state(snapshot.optimizer_state); });
+                    .weights = crew_.copy_weights(/*of_all_layers=*/true)};
+  crew_.export_optimizer(snapshot.optimizer_state);
+  if (followers_) {
+    followers_->export_optimizer(snapshot.optimizer_state);
+  }
   require_finite(snapshot.weights, infinite_at_first_);
   require_finite(snapshot.optimizer_state, {});
   write_snapshot(folder, snapshot, metadata);
@@ -91,26 +86,32 @@ Checkpoint Engine::load(const std::filesystem::path& folder) {
   }
 
   finish_stream();
+  crew_.overwrite_weights(snapshot.weights);
   take_net();
-  wait_for(fence_);  // A tied weight's borrower may still be copying it.
-  on_callers_streams([&](int index) { chunk(index).restore(snapshot); });
-  give_net_back();
-  wait_for(fence_);  // As after a drain, the caller may then use the weights on any stream.
+  if (blueprint_.options.loss) {
+    crew_.import_optimizer(snapshot.optimizer_state);
+  }
+  if (blueprint_.options.loss && followers_) {
+    followers_->import_optimizer(snapshot.optimizer_state);
+  }
   ledger_.restore(snapshot.counters);
+  give_net_back();
+  crew_.await_callers_streams();  // As after a drain, the weights may then be used on any stream.
   seed_ = snapshot.seed;
   lr_ = snapshot.lr;
   return snapshot.about;
 }
 
-void Engine::require_fits(const Snapshot& snapshot) {
+void Engine::require_fits(const Snapshot& snapshot) const {
   require_same_tensors(blueprint_.layers, snapshot.weights);
   const Options& options = blueprint_.options;
   if (options.loss && snapshot.optimizer != name_of(options.optimizer)) {
     throw InvalidArgument(fmt::format("its optimizer is {}, but the pipeline's is {}",
                                       snapshot.optimizer, name_of(options.optimizer)));
   }
-  for (int index = 0; options.loss && index < blueprint_.setup.chunks(); ++index) {
-    chunk(index).updater().check_state(snapshot.optimizer_state, chunk(index).owned());
+  const Updater any(options, {});
+  for (const Layer& layer : options.loss ? blueprint_.layers : std::vector<Layer>()) {
+    any.check_state(snapshot.optimizer_state, layer.parameters);
   }
 }
 

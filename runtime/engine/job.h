@@ -8,7 +8,7 @@
 
 #include "runtime/device/route.h"
 #include "runtime/model/graph.h"
-#include "runtime/schedule/action.h"
+#include "runtime/schedule/agenda.h"
 
 namespace millrace {
 
@@ -17,7 +17,14 @@ struct Job {
   enum class Kind : std::uint8_t { train, predict, evaluate, drain };
 
   Kind kind{};
-  std::shared_ptr<const Round> round;
+  Call call{};
+  /// The training batches since the last drain, under an asynchronous schedule; 0 for a job that
+  /// only evaluates.
+  std::int64_t batch = 0;
+  /// Follows from those two.
+  std::shared_ptr<const Agenda> agenda;
+  /// Counts the jobs.
+  std::int64_t serial = 0;
   /// As in Result.
   std::int64_t index = 0;
   /// Both as in DrawKey.
@@ -34,7 +41,7 @@ struct Job {
   std::vector<EventPtr> fence;
   /// If given, each worker calls it first, with its stage and on its stream.
   std::function<void(int stage)> errand;
-  /// The workers, and the result, that have yet to finish.
+  /// The threads of this process, and on rank 0 the result, that have yet to finish.
   mutable std::atomic<int> unfinished = 0;
 
   [[nodiscard]] bool evaluates() const { return kind == Kind::predict || kind == Kind::evaluate; }
@@ -51,6 +58,8 @@ struct Message {
   bool skip_batch = false;
   /// As in TraceEntry.
   std::uint64_t arrow = 0;
+  /// Of a gradient sum, by weight.
+  std::vector<bool> has_gradient{};
 
   static Message of(const Packed& packed) { return {{detached(packed.tensors)}, packed.packing}; }
   [[nodiscard]] Packed packed() const { return {packing, parcel.tensors}; }

@@ -21,8 +21,11 @@ void Learner::restart() {
       schedule == &kOnline ? blueprint_.options.online : OnlineRule{.reach = 0, .ramp = 0};
   ramp_steps_ = static_cast<double>(rule.ramp) * delay;
   std::vector<NamedTensor> trainable;
-  std::ranges::copy_if(state_.owned(), std::back_inserter(trainable),
-                       [](const NamedTensor& each) { return each.tensor.requires_grad(); });
+  for (std::size_t i = 0; i < state_.owned().size(); ++i) {
+    if (state_.leaves()[i].defined()) {
+      trainable.push_back({state_.owned()[i].name, state_.leaves()[i]});
+    }
+  }
   versions_ =
       Versions(std::move(trainable), delay > 0, rule.reach * lookahead_for(delay, rule.damping));
 }

@@ -31,6 +31,7 @@ class Learner {
   [[nodiscard]] double rate_for(const Job& job) const;
 
   void add(std::span<const int> parameters, Tensors gradients);
+  Tensors take_gradients(std::span<const int> parameters) { return gradients_.remove(parameters); }
   void drop_gradients() { gradients_.remove_all(); }
 
   /// Until the stream ends, an update of just these parameters comes from a graph, if the optimizer

@@ -4,9 +4,6 @@
 
 #include <ATen/ops/cat.h>
 #include <ATen/ops/stack.h>
-#include <fmt/format.h>
-
-#include <cmath>
 
 #include "runtime/util/errors.h"
 
@@ -21,32 +18,18 @@ at::Tensor join(const Tensors& microbatches) {
   return microbatches.front().dim() == 0 ? at::stack(microbatches) : at::cat(microbatches);
 }
 
-/// Weighted here, on the host, which spares each micro-batch three operations. `losses` has one for
-/// each share that is not 0.
-double mean_loss(const at::Tensor& losses, const std::vector<double>& shares) {
-  if (losses.dim() == 0) {
-    return losses.item<double>();
-  }
-  const at::Tensor exact = losses.to(at::kCPU, at::kDouble);
-  const double* next = exact.const_data_ptr<double>();
-  double mean = 0;
-  for (const double share : shares) {
-    mean += share == 0 ? 0 : share * *next++;
-  }
-  return mean;
-}
-
 }  // namespace
 
-Outlet::Outlet(Backend& backend, at::Device device, OnNonFinite on_nonfinite, Ledger& ledger,
-               Trace* trace, Courier::OnFailure on_failure)
+Outlet::Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Trace* trace,
+               OnResult on_result, Courier::OnFailure on_failure)
     : backend_(backend),
-      on_nonfinite_(on_nonfinite),
+      replica_(replica),
       ledger_(ledger),
+      on_result_(std::move(on_result)),
       on_failure_(std::move(on_failure)) {
   if (!device.is_cpu()) {
     download_.emplace(backend, device, at::kCPU, nullptr, trace);
-    collector_ = std::jthread([this] { collect(); });
+    downloader_ = std::jthread([this] { await_downloads(); });
   }
 }
 
@@ -65,7 +48,7 @@ void Outlet::add(const JobPtr& job, int microbatch, const Value& output, const a
   if (loss.defined()) {
     losses_.push_back(loss.tensor_data());
   }
-  if (microbatch + 1 < std::ssize(job->shares)) {
+  if (microbatch + 1 < job->agenda->portions[replica_].count) {
     return;
   }
 
@@ -83,7 +66,7 @@ void Outlet::add(const JobPtr& job, int microbatch, const Value& output, const a
     parcel.ready = stream.record();
     downloading_.push({job, download_->carry(parcel)});
   } else {
-    publish({job, std::move(parcel)});
+    hand_on({job, std::move(parcel)});
   }
 }
 
@@ -93,7 +76,7 @@ void Outlet::synchronize() {
   }
 }
 
-void Outlet::collect() {
+void Outlet::await_downloads() {
   try {
     const std::unique_ptr<Stream> host = backend_.new_stream(at::kCPU, Backend::Purpose::transfer);
     host->run([&] {
@@ -103,7 +86,7 @@ void Outlet::collect() {
         for (at::Tensor& tensor : finished->parcel.tensors) {
           tensor = tensor.defined() ? tensor.clone() : tensor;
         }
-        publish(*finished);
+        hand_on(std::move(*finished));
       }
     });
   } catch (const NonFiniteLoss&) {
@@ -114,27 +97,9 @@ void Outlet::collect() {
   }
 }
 
-void Outlet::publish(const Finished& finished) {
-  const Job& job = *finished.job;
-  const Tensors& tensors = finished.parcel.tensors;
-  Result result{.index = job.index, .outputs = {tensors.begin(), tensors.end() - 1}};
-  if (!result.outputs.empty()) {
-    result.output = result.outputs.front();
-  }
-  if (tensors.back().defined()) {
-    result.loss = mean_loss(tensors.back(), job.shares);
-  }
-  if (job.kind == Job::Kind::train) {
-    const bool finite = std::isfinite(result.loss);
-    if (!finite && on_nonfinite_ == OnNonFinite::stop) {
-      throw NonFiniteLoss(
-          fmt::format("the loss is {} at step {}; lower the learning rate, or check that batch",
-                      std::isnan(result.loss) ? "NaN" : "infinite", job.step + 1),
-          job.step + 1);
-    }
-    result.outcome = finite ? Result::Outcome::trained : Result::Outcome::skipped;
-  }
-  ledger_.publish(job, std::move(result));
+void Outlet::hand_on(Finished finished) {
+  on_result_(*finished.job, replica_, std::move(finished.parcel.tensors));
+  ledger_.finish(*finished.job);
 }
 
 }  // namespace millrace

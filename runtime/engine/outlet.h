@@ -1,7 +1,5 @@
 #pragma once
 
-#include <millrace/options.h>
-
 #include <optional>
 #include <thread>
 
@@ -11,43 +9,47 @@
 
 namespace millrace {
 
-/// Turns what the last chunk computes into results on the host, and judges the loss.
+/// Brings what one replica's last chunk makes of a job to the host.
 ///
-/// On a GPU a thread of its own waits for each result, so that no worker ever does. On the CPU the
-/// worker publishes it, and so learns of a bad loss before any update.
+/// On a GPU a thread of its own waits for that, so that no worker ever does. On the CPU the worker
+/// hands it on, and so in one process learns of a bad loss before any update.
 class Outlet {
  public:
-  Outlet(Backend& backend, at::Device device, OnNonFinite on_nonfinite, Ledger& ledger,
-         Trace* trace, Courier::OnFailure on_failure);
+  /// `part` holds the outputs, and last the micro-batches' losses. It may throw NonFiniteLoss.
+  using OnResult = std::function<void(const Job& job, int replica, Tensors part)>;
+
+  Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Trace* trace,
+         OnResult on_result, Courier::OnFailure on_failure);
   ~Outlet();
   Outlet(const Outlet&) = delete;
   Outlet& operator=(const Outlet&) = delete;
 
-  /// Takes a job's micro-batches in order, on the last stage's stream. `loss` may be undefined.
+  /// Takes the replica's micro-batches in order, on the last stage's stream. `loss` may be
+  /// undefined.
   void add(const JobPtr& job, int microbatch, const Value& output, const at::Tensor& loss,
            Stream& stream);
   void synchronize();
 
  private:
-  /// The parcel holds the outputs, and last the micro-batches' losses.
   struct Finished {
     JobPtr job;
     Parcel parcel;
   };
 
-  void collect();
-  void publish(const Finished& finished);
+  void await_downloads();
+  void hand_on(Finished finished);
 
   Backend& backend_;
-  OnNonFinite on_nonfinite_;
+  int replica_;
   Ledger& ledger_;
+  OnResult on_result_;
   Courier::OnFailure on_failure_;
   /// By output, then by micro-batch.
   std::vector<Tensors> outputs_;
   Tensors losses_;
   std::optional<Route> download_;
   Channel<Finished> downloading_;
-  std::jthread collector_;
+  std::jthread downloader_;
 };
 
 }  // namespace millrace

@@ -1,55 +1,146 @@
 #include <millrace/pipeline.h>
 
 #include "runtime/engine/engine.h"
+#include "runtime/remote/follower.h"
+#include "runtime/remote/followers.h"
 
 namespace millrace {
+namespace {
 
-Pipeline::Pipeline(const torch::nn::Sequential& net, const Plan& plan, const Options& options)
-    : engine_(std::make_unique<Engine>(flatten(net), plan, options, system_backend())) {}
+/// Rank 0 does the work, and the other ranks do as it tells them meanwhile. All get what it gives
+/// or throws.
+Json together(Engine* engine, Follower* follower, std::string_view call,
+              c10::function_ref<Json()> work) {
+  if (follower != nullptr) {
+    return follower->follow_until(call);
+  }
+  Followers* const followers = engine->followers();
+  if (followers == nullptr) {
+    return work();
+  }
+  try {
+    Json outcome = work();
+    followers->conclude(call, outcome);
+    return outcome;
+  } catch (...) {
+    followers->conclude(call, {}, std::current_exception());
+    throw;
+  }
+}
+
+}  // namespace
+
+Pipeline::Pipeline(const torch::nn::Sequential& net, const Plan& plan, const Options& options) {
+  if (const World* world = world_of(options); world != nullptr && !world->leads()) {
+    follower_ = std::make_unique<Follower>(flatten(net), plan, options, system_backend());
+  } else {
+    engine_ = std::make_unique<Engine>(flatten(net), plan, options, system_backend());
+  }
+}
 
 Pipeline::~Pipeline() = default;
 Pipeline::Pipeline(Pipeline&& other) noexcept = default;
 Pipeline& Pipeline::operator=(Pipeline&& other) noexcept = default;
 
 std::int64_t Pipeline::push(const Value& input, const Value& target) {
-  return engine_->push(input, target);
+  return together(engine_.get(), follower_.get(), "push",
+                  [&] { return Json(engine_->push(input, target)); });
 }
 
 std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& target) {
-  return engine_->try_push(input, target);
+  const Json index = together(engine_.get(), follower_.get(), "try_push", [&] {
+    const std::optional<std::int64_t> accepted = engine_->try_push(input, target);
+    return accepted ? Json(*accepted) : Json();
+  });
+  return index.is_null() ? std::nullopt : std::optional(index.get<std::int64_t>());
 }
 
 std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
+  if (follower_) {
+    follower_->throw_if_failed();
+    return std::nullopt;
+  }
   return engine_->pop(timeout);
 }
 
-std::optional<Result> Pipeline::try_pop() { return engine_->pop({}); }
+std::optional<Result> Pipeline::try_pop() { return pop({}); }
 
-void Pipeline::drain() { engine_->drain(); }
+void Pipeline::drain() {
+  together(engine_.get(), follower_.get(), "drain", [&] {
+    engine_->drain();
+    return Json();
+  });
+}
 
 std::vector<Result> Pipeline::evaluate(const std::vector<Batch>& batches) {
-  return engine_->evaluate(batches);
+  std::vector<Result> results;
+  const Json losses = together(engine_.get(), follower_.get(), "evaluate", [&] {
+    results = engine_->evaluate(batches);
+    Json all = Json::array();
+    for (const Result& result : results) {
+      all.push_back(result.loss);
+    }
+    return all;
+  });
+  while (results.size() < losses.size()) {
+    results.push_back({.index = std::ssize(results), .loss = losses[results.size()]});
+  }
+  return results;
 }
 
 Result Pipeline::evaluate(const Value& input, const Value& target) {
-  return std::move(engine_->evaluate({Batch{input, target}}).front());
+  return std::move(evaluate({Batch{input, target}}).at(0));
 }
 
-std::map<std::string, at::Tensor> Pipeline::weights() { return engine_->weights(); }
+std::map<std::string, at::Tensor> Pipeline::weights() {
+  TensorMap weights;
+  together(engine_.get(), follower_.get(), "weights", [&] {
+    weights = engine_->weights();
+    return Json();
+  });
+  return weights;
+}
 
 void Pipeline::save(const std::filesystem::path& folder, const std::string& notes,
                     const std::map<std::string, std::string>& metadata) {
-  engine_->save(folder, notes, metadata);
+  together(engine_.get(), follower_.get(), "save", [&] {
+    engine_->save(folder, notes, metadata);
+    return Json();
+  });
 }
 
-Checkpoint Pipeline::load(const std::filesystem::path& folder) { return engine_->load(folder); }
+Checkpoint Pipeline::load(const std::filesystem::path& folder) {
+  const Json json = together(engine_.get(), follower_.get(), "load", [&] {
+    const auto [steps, plan, online, notes] = engine_->load(folder);
+    return Json::array({steps, to_json(plan), online.delay_per_stage, online.damping, online.reach,
+                        online.ramp, notes});
+  });
+  return {json[0],
+          plan_from_json(json[1].get<std::string>()),
+          {json[2], json[3], json[4], json[5]},
+          json[6]};
+}
 
-void Pipeline::set_lr(double lr) { engine_->set_lr(lr); }
+void Pipeline::set_lr(double lr) {
+  together(engine_.get(), follower_.get(), "set_lr", [&] {
+    engine_->set_lr(lr);
+    return Json();
+  });
+}
 
-Stats Pipeline::stats() const { return engine_->stats(); }
+void Pipeline::follow() {
+  if (!follower_) {
+    throw InvalidArgument("only another rank than 0 can follow; see millrace::rank()");
+  }
+  follower_->follow_to_the_end();
+}
 
-std::string Pipeline::trace() const { return engine_->trace().to_json(); }
+Stats Pipeline::stats() const { return follower_ ? follower_->stats() : engine_->stats(); }
 
-const Plan& Pipeline::plan() const { return engine_->plan(); }
+std::string Pipeline::trace() const {
+  return (follower_ ? follower_->trace() : engine_->trace()).to_json();
+}
+
+const Plan& Pipeline::plan() const { return follower_ ? follower_->plan() : engine_->plan(); }
 
 }  // namespace millrace

@@ -6,27 +6,47 @@
 #include <vector>
 
 #include "runtime/device/courier.h"
+#include "runtime/engine/blueprint.h"
 #include "runtime/engine/inbox.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/ledger.h"
 
 namespace millrace {
 
-/// Takes each message to the inbox and the device of its stage. No call waits for a receiver.
+class Ferry;
+class Liaison;
+
+/// Takes each message to the inbox and the device of its worker, in whichever process. No call
+/// waits for a receiver.
 class Post {
  public:
   /// Connects the devices that the pipeline's messages will pass between.
-  Post(Backend& backend, const Setup& setup, const Topology& topology, Link link, Trace* trace,
+  Post(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison* liaison, Trace* trace,
        const Courier::OnFailure& on_failure);
+  ~Post();
+  Post(const Post&) = delete;
+  Post& operator=(const Post&) = delete;
 
-  Inbox& inbox(int stage) { return inboxes_[stage]; }
+  Inbox& inbox(int worker) { return inboxes_[worker]; }
 
-  /// For workers.
-  void send(const MessageId& id, Message message);
-  /// For the caller's thread: the parcel, or a copy of it, on `to`.
+  // For workers.
+  void send(int replica, const MessageId& id, Message message);
+  /// Both are in this process.
+  void send_between(int from_worker, int to_worker, const MessageId& id, Message message);
+  /// The sum comes back as `gradient_sum_from(worker)`.
+  void send_to_all_reduce(int worker, Message message);
+
+  // For the caller's thread.
+  /// The parcel, or a copy of it, on `to`.
   Parcel import(Parcel parcel, at::Device from, at::Device to);
+  /// The threads that have a part in each job, beside the workers.
+  [[nodiscard]] int carriers() const;
+  /// Hands it to them and to the workers.
+  void put(const JobPtr& job);
 
   /// Stops every worker at its next wait.
   void close();
+  /// After `close`, returns when the carriers have ended.
+  void stop();
   void synchronize();
 
  private:
@@ -34,16 +54,17 @@ class Post {
   using Ends = std::pair<int, int>;
 
   static Ends ends(at::Device from, at::Device to) { return {from.index(), to.index()}; }
-  void connect(int from_chunk, int to_chunk, Link link);
+  void connect(int from_worker, int to_worker, Link link);
 
   Backend& backend_;
   const Setup& setup_;
-  const Topology& topology_;
   Trace* trace_;
   std::vector<Inbox> inboxes_;
   /// Stages without a route share their memory.
   std::map<Ends, std::unique_ptr<Route>> routes_;
   std::map<Ends, std::unique_ptr<Route>> imports_;
+  /// Null in one process.
+  std::unique_ptr<Ferry> ferry_;
   std::optional<Courier> courier_;
 };
 

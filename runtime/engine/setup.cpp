@@ -7,9 +7,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/device/cpu_quota.h"
 #include "runtime/device/devices.h"
 #include "runtime/optim/updater.h"
+#include "runtime/ranks/world.h"
 
 namespace millrace {
 namespace {
@@ -20,6 +20,7 @@ constexpr int kDefaultInterleavedChunks = 2;
 // Far beyond any use. They turn a slip of the finger into a message, not into a hang.
 constexpr int kMostThreads = 4096;
 constexpr int kLongestDelayPerStage = 1024;
+constexpr int kMostReplicas = 4096;
 
 template <class... Arguments>
 void require(bool holds, fmt::format_string<Arguments...> otherwise, Arguments&&... arguments) {
@@ -32,6 +33,7 @@ void require_ranges(const Options& options) {
   for (const auto& [name, count] : {std::pair{"stages", options.stages},
                                     {"microbatches", options.microbatches},
                                     {"chunks", options.chunks},
+                                    {"replicas", options.replicas},
                                     {"threads", options.threads},
                                     {"max_in_flight", options.max_in_flight}}) {
     require(count >= 0, "{} is {}; give at least 1, or 0 for the default", name, count);
@@ -40,6 +42,8 @@ void require_ranges(const Options& options) {
           options.memory_limit);
   require(!options.auto_stages || options.stages == 0,
           "stages is {}, but auto_stages is set; give only one of them", options.stages);
+  require(!options.auto_replicas || options.replicas == 0,
+          "replicas is {}, but auto_replicas is set; give only one of them", options.replicas);
   require(options.threads <= kMostThreads, "threads is {}; give at most {}", options.threads,
           kMostThreads);
   require(std::isfinite(options.clip_norm) && options.clip_norm >= 0,
@@ -62,15 +66,23 @@ std::vector<at::Device> choose_devices(const Options& options, const Plan& plan,
     return find_devices(options.devices, backend);
   }
   try {
-    return find_devices(plan.devices, backend);
+    return find_devices(devices_under(plan, options), backend);
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(fmt::format(
         "in the plan's \"devices\", which the devices option overrides: {}", error.what()));
   }
 }
 
-int count_stages(const Options& options, const Plan& plan, const Schedule& schedule,
-                 const std::vector<at::Device>& devices, int layers) {
+int default_stages(const std::vector<at::Device>& devices, const World* world, int replicas) {
+  if (world != nullptr) {
+    return (world->size() + replicas - 1) / replicas;
+  }
+  const bool only_the_cpu = devices.size() == 1 && devices.front().is_cpu();
+  return only_the_cpu ? kDefaultCpuStages : static_cast<int>(devices.size()) / replicas;
+}
+
+int count_stages(const Options& options, const Plan& plan, const Schedule& schedule, int wanted,
+                 int layers) {
   if (!plan.balance.empty()) {
     require(plan.balance.size() % plan.chunks == 0,
             "the balance lists {} pieces, which do not make stages of {} chunks each; list "
@@ -84,8 +96,6 @@ int count_stages(const Options& options, const Plan& plan, const Schedule& sched
   if (options.stages > 0 || &schedule == &kSequential) {
     return std::max(options.stages, 1);
   }
-  const bool only_the_cpu = devices.size() == 1 && devices.front().is_cpu();
-  const int wanted = only_the_cpu ? kDefaultCpuStages : static_cast<int>(devices.size());
   return std::max(1, std::min(wanted, layers / plan.chunks));
 }
 
@@ -119,7 +129,28 @@ void require_schedule_fits(const Options& options, const Schedule& schedule, int
           schedule.name);
 }
 
+void require_replicas_fit(const Options& options, const Schedule& schedule, int replicas) {
+  require(replicas >= 1 && replicas <= kMostReplicas, "replicas is {}; give 1 to {}", replicas,
+          kMostReplicas);
+  require(replicas == 1 || schedule.exact,
+          "the schedule '{}' has one replica, not {}; '1f1b' can have more", schedule.name,
+          replicas);
+  require(replicas <= default_microbatches(options),
+          "{} replicas cannot share out {} micro-batch(es); give at least {} micro-batches",
+          replicas, default_microbatches(options), replicas);
+}
+
 }  // namespace
+
+std::vector<int> Setup::workers_here(std::optional<int> stage) const {
+  std::vector<int> here;
+  for (int worker = stage.value_or(0); worker < workers(); worker += stage ? stages() : 1) {
+    if (is_here(worker)) {
+      here.push_back(worker);
+    }
+  }
+  return here;
+}
 
 std::vector<std::string> Setup::device_names() const {
   std::vector<std::string> names;
@@ -139,6 +170,17 @@ Options as_planned(Options options, const Plan& plan) {
     options.recompute = options.recompute || plan.recompute;
   }
   return options;
+}
+
+std::vector<std::string> devices_under(const Plan& plan, const Options& options) {
+  if (!options.devices.empty() || plan.devices.empty()) {
+    return options.devices;
+  }
+  if ((options.replicas == 0 || options.replicas == plan.replicas) &&
+      world_of(options) == nullptr) {
+    return plan.devices;
+  }
+  return {std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices) ? "cpu" : "cuda"};
 }
 
 int default_chunks(const Options& options) {
@@ -164,22 +206,29 @@ Setup resolve(const Options& options, const Plan& plan, int layers, const Backen
           "chunks is {}, but the plan has {} a stage; make them agree", options.chunks,
           plan.chunks);
 
+  const int replicas = options.replicas > 0 ? options.replicas : plan.replicas;
+  require_replicas_fit(options, schedule, replicas);
+
+  const World* const world = world_of(options);
   const std::vector<at::Device> devices = choose_devices(options, plan, backend);
-  const int stages = count_stages(options, plan, schedule, devices, layers);
+  const int stages =
+      count_stages(options, plan, schedule, default_stages(devices, world, replicas), layers);
   require_schedule_fits(options, schedule, stages, plan.chunks);
   require_enough_layers(stages, plan.chunks, layers);
 
-  Setup setup{.schedule = stages == 1 && !schedule.exact ? &kSequential : &schedule,
-              .devices = spread(devices, stages),
-              .chunks_per_stage = plan.chunks};
+  const bool names_gpus = std::ranges::any_of(
+      options.devices, [](const std::string& name) { return name.starts_with("cuda:"); });
+  Setup setup{world == nullptr ? seat_in_one_process(stages * replicas, devices, options.threads)
+                               : seat_across(world->roster(), stages * replicas, devices,
+                                             !names_gpus, options.threads)};
+  setup.schedule = stages == 1 && !schedule.exact ? &kSequential : &schedule;
+  setup.replicas = replicas;
+  setup.chunks_per_stage = plan.chunks;
   setup.trained_by = options.loss ? setup.schedule : nullptr;
-
-  const int cpu_stages =
-      static_cast<int>(std::ranges::count_if(setup.devices, &at::Device::is_cpu));
-  require(options.link == Link::automatic || cpu_stages < stages,
-          "a link of NCCL or peer copies needs GPUs, but all stages are on the CPU; leave it out");
-  const int threads = options.threads > 0 ? options.threads : usable_cpu_threads();
-  setup.threads_per_cpu_stage = std::max(1, threads / std::max(cpu_stages, 1));
+  setup.rank = world == nullptr ? 0 : world->rank();
+  require(
+      options.link == Link::automatic || !std::ranges::all_of(setup.devices, &at::Device::is_cpu),
+      "a link of NCCL or peer copies needs GPUs, but all stages are on the CPU; leave it out");
 
   setup.microbatches = default_microbatches(options);
   // The first stage runs ahead of the last by its delay, plus a batch a stage to absorb jitter.

@@ -3,28 +3,39 @@
 #include <millrace/options.h>
 #include <millrace/plan.h>
 
+#include <optional>
 #include <vector>
 
-#include "runtime/device/backend.h"
+#include "runtime/engine/seating.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace {
 
 /// What the options and a plan come to, with every default filled in.
-struct Setup {
+///
+/// Each stage of each replica has a worker. They are numbered replica by replica.
+struct Setup : Seating {
   const Schedule* schedule = nullptr;
-  /// One per stage.
-  std::vector<at::Device> devices{};
+  int replicas = 1;
   int chunks_per_stage = 1;
   int microbatches = 1;
-  int threads_per_cpu_stage = 1;
   int max_in_flight = 1;
   /// Null without a loss.
   const Schedule* trained_by = nullptr;
+  /// This process's.
+  int rank = 0;
 
-  [[nodiscard]] int stages() const { return static_cast<int>(devices.size()); }
+  [[nodiscard]] int workers() const { return static_cast<int>(devices.size()); }
+  [[nodiscard]] int stages() const { return workers() / replicas; }
   [[nodiscard]] int chunks() const { return stages() * chunks_per_stage; }
-  [[nodiscard]] at::Device device_of_chunk(int chunk) const { return devices[chunk % stages()]; }
+  /// Those that have a worker.
+  [[nodiscard]] int processes() const { return ranks.back() + 1; }
+  [[nodiscard]] int worker_of(int replica, int chunk) const {
+    return replica * stages() + chunk % stages();
+  }
+  [[nodiscard]] bool is_here(int worker) const { return ranks[worker] == rank; }
+  /// All of them, or those of one stage.
+  [[nodiscard]] std::vector<int> workers_here(std::optional<int> stage = std::nullopt) const;
   [[nodiscard]] int threads_on(at::Device device) const {
     return device.is_cpu() ? threads_per_cpu_stage : 1;
   }
@@ -36,6 +47,10 @@ inline constexpr std::string_view kAutoSchedule = "auto";
 /// The options with the plan's choice in place of the schedule "auto".
 /// Throws InvalidArgument if the plan has none.
 Options as_planned(Options options, const Plan& plan);
+
+/// The names of the options' devices, or else of the plan's. Those are for its own replicas in one
+/// process; otherwise only their kind holds.
+std::vector<std::string> devices_under(const Plan& plan, const Options& options);
 
 /// What `Options::chunks` stands for when there is no plan yet.
 int default_chunks(const Options& options);

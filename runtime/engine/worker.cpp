@@ -8,26 +8,35 @@
 #include <algorithm>
 
 #include "runtime/device/threads.h"
+#include "runtime/engine/reduction.h"
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {
 
-std::string name_of_stage(int stage) { return fmt::format("stage {}", stage); }
+std::string name_of_stage(int stage, int replica) {
+  return replica == 0 ? fmt::format("stage {}", stage)
+                      : fmt::format("stage {} of replica {}", stage, replica);
+}
 
-Worker::Worker(const Blueprint& blueprint, int stage, Backend& backend, Post& post, Ledger& ledger,
-               Outlet& outlet, Trace* trace, Courier::OnFailure on_failure)
+Worker::Worker(const Blueprint& blueprint, int number, Backend& backend, Post& post, Ledger& ledger,
+               Outlet* outlet, Trace* trace, Courier::OnFailure on_failure)
     : blueprint_(blueprint),
-      stage_(stage),
+      number_(number),
+      replica_(number / blueprint.setup.stages()),
+      stage_(number % blueprint.setup.stages()),
       post_(post),
       ledger_(ledger),
       trace_(trace),
       on_failure_(std::move(on_failure)),
-      stream_(backend.new_stream(blueprint.setup.devices[stage], Backend::Purpose::compute)),
-      stopwatch_(*stream_, trace, fmt::format("stage {} ({})", stage, stream_->device().str())) {
-  for (int index = stage; index < blueprint.topology.chunks(); index += blueprint.topology.stages) {
-    chunks_.emplace_back(blueprint, index, backend.memory_of(stream_->device()), *stream_, outlet);
+      stream_(backend.new_stream(blueprint.setup.devices[number], Backend::Purpose::compute)),
+      stopwatch_(*stream_, trace,
+                 fmt::format("{} ({})", name_of_stage(stage_, replica_), stream_->device().str())) {
+  for (int index = stage_; index < blueprint.topology.chunks();
+       index += blueprint.topology.stages) {
+    chunks_.emplace_back(blueprint, replica_, index, backend.memory_of(stream_->device()), *stream_,
+                         outlet);
   }
   thread_ = start_compute_thread(blueprint.setup.threads_on(stream_->device()), [this] { work(); });
 }
@@ -35,7 +44,7 @@ Worker::Worker(const Blueprint& blueprint, int stage, Backend& backend, Post& po
 Worker::~Worker() { stop(); }
 
 void Worker::stop() {
-  post_.inbox(stage_).close();
+  post_.inbox(number_).close();
   if (thread_.joinable()) {
     thread_.join();
   }
@@ -45,19 +54,20 @@ void Worker::work() {
   JobPtr job;
   const Action* action = nullptr;
   try {
-    c10::setThreadName(name_of_stage(stage_));
+    // Linux keeps 15 letters.
+    c10::setThreadName(replica_ == 0 ? name_of_stage(stage_) : fmt::format("replica {}", replica_));
     node_numbers::track();
     const OwnKernels kernels(blueprint_.options.own_kernels && stream_->device().is_cpu());
     stream_->run([&] {
       while (true) {
-        job = post_.inbox(stage_).take_job();
+        job = post_.inbox(number_).take_job();
         for (const EventPtr& event : job->fence) {
           stream_->wait(event);
         }
         if (job->errand) {
           job->errand(stage_);
         }
-        const Program& program = (*job->round)[stage_];
+        const Program& program = (*job->agenda->portions[replica_].round)[stage_];
         for (std::size_t position = 0; position < program.size(); ++position) {
           action = &program[position];
           perform(program, position, job);
@@ -76,18 +86,22 @@ void Worker::work() {
 void Worker::perform(const Program& program, std::size_t position, const JobPtr& job) {
   const Action& action = program[position];
   if (action.op == Op::exchange) {
-    // In one process nothing has to be posted to receive: the action that needs a message waits.
+    // A worker does nothing to receive: the action that needs a message waits.
     for (const MessageId& id : action.out) {
       send(id, *job);
     }
     return;
   }
 
-  TraceEntry entry{.op = action.op, .name = name_of(action.op), .work = action.work};
-  entry.work.batch += job->first_batch;
+  TraceEntry entry = entry_for(action.op, name_of(action.op), action.work, *job);
+  if (action.op == Op::reduce) {
+    stopwatch_.time(entry,
+                    [&] { reduce_gradients(blueprint_.setup, number_, chunks_, post_, *stream_); });
+    return;
+  }
   Messages in;
   for (const MessageId& id : action.in) {
-    in.push_back(post_.inbox(stage_).take(id));
+    in.push_back(post_.inbox(number_).take(id));
     open(in.back().parcel, *stream_);
     entry.arrow = std::max(entry.arrow, in.back().arrow);
   }
@@ -103,24 +117,31 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
     if (blueprint_.topology.crosses(id)) {
       outbox_.emplace(id, std::move(out[i]));
     } else {
-      post_.send(id, std::move(out[i]));
+      post_.send(replica_, id, std::move(out[i]));
     }
   }
 }
 
 void Worker::send(const MessageId& id, const Job& job) {
   Message message = std::move(outbox_.extract(id).mapped());
-  const auto post = [&] { post_.send(id, std::move(message)); };
+  const auto post = [&] { post_.send(replica_, id, std::move(message)); };
   if (trace_ == nullptr) {
     post();
     return;
   }
-  message.arrow = trace_->new_arrow();
-  stopwatch_.time({.name = name_of(id.cargo),
-                   .work = {id.from, job.first_batch + id.batch, id.microbatch},
-                   .bytes = message.parcel.bytes(),
-                   .arrow = message.arrow},
-                  post);
+  TraceEntry entry =
+      entry_for(Op::exchange, name_of(id.cargo), {id.from, id.batch, id.microbatch}, job);
+  entry.bytes = message.parcel.bytes();
+  entry.arrow = message.arrow = trace_->new_arrow();
+  stopwatch_.time(entry, post);
+}
+
+TraceEntry Worker::entry_for(Op op, const char* name, const Work& work, const Job& job) const {
+  return {.op = op,
+          .name = name,
+          .work = {work.chunk, job.first_batch + work.batch,
+                   job.agenda->portions[replica_].first + work.microbatch},
+          .replica = replica_};
 }
 
 std::exception_ptr Worker::locate_failure(const Action* action) const {
@@ -135,7 +156,7 @@ std::exception_ptr Worker::locate_failure(const Action* action) const {
     layer.clear();
   }
   return std::make_exception_ptr(
-      StageError(fmt::format("stage {}{} failed{}: {}", stage_,
+      StageError(fmt::format("{}{} failed{}: {}", name_of_stage(stage_, replica_),
                              layer.empty() ? "" : fmt::format(", layer '{}',", layer),
                              action == nullptr ? "" : fmt::format(" in {}", name_of(action->op)),
                              message_of(std::current_exception())),

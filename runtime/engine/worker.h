@@ -12,18 +12,21 @@
 namespace millrace {
 
 /// Also the name of its thread.
-std::string name_of_stage(int stage);
+std::string name_of_stage(int stage, int replica = 0);
 
-/// The executor: one stage's thread, which runs its program of each job in turn. It knows no
-/// schedule, and waits for nothing but the next job and the messages that an action names.
+/// The executor: the thread of one stage of one replica, which runs its program of each job in
+/// turn. It knows no schedule, and waits for nothing but the next job and the messages that an
+/// action names.
 class Worker {
  public:
-  Worker(const Blueprint& blueprint, int stage, Backend& backend, Post& post, Ledger& ledger,
-         Outlet& outlet, Trace* trace, Courier::OnFailure on_failure);
+  /// `number` is as in Setup. Only a last stage needs an outlet.
+  Worker(const Blueprint& blueprint, int number, Backend& backend, Post& post, Ledger& ledger,
+         Outlet* outlet, Trace* trace, Courier::OnFailure on_failure);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
+  [[nodiscard]] int number() const { return number_; }
   /// `index` counts over the whole model.
   Chunk& chunk(int index) { return chunks_[index / blueprint_.topology.stages]; }
   Stream& stream() { return *stream_; }
@@ -36,10 +39,14 @@ class Worker {
   void work();
   void perform(const Program& program, std::size_t position, const JobPtr& job);
   void send(const MessageId& id, const Job& job);
+  [[nodiscard]] TraceEntry entry_for(Op op, const char* name, const Work& work,
+                                     const Job& job) const;
   /// The exception in flight, with its place in the pipeline.
   [[nodiscard]] std::exception_ptr locate_failure(const Action* action) const;
 
   const Blueprint& blueprint_;
+  int number_;
+  int replica_;
   int stage_;
   Post& post_;
   Ledger& ledger_;
@@ -50,7 +57,7 @@ class Worker {
   std::deque<Chunk> chunks_;
   /// Messages that wait for their exchange.
   std::map<MessageId, Message> outbox_;
-  std::thread thread_;
+  std::jthread thread_;
 };
 
 }  // namespace millrace

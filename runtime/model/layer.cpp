@@ -194,6 +194,25 @@ Modes::Modes(std::span<const Layer> layers) {
   }
 }
 
+std::vector<bool> Modes::flags() const {
+  std::vector<bool> flags;
+  for (const auto& [module, training] : training_) {
+    flags.push_back(training);
+  }
+  return flags;
+}
+
+void Modes::impose(const std::vector<bool>& flags) {
+  if (flags.size() != training_.size()) {
+    throw InvalidArgument("the ranks' networks do not have the same submodules");
+  }
+  for (std::size_t i = 0; i < flags.size(); ++i) {
+    training_[i].second = flags[i];
+  }
+  evaluating_ = true;
+  set_evaluating(false);
+}
+
 void Modes::set_evaluating(bool evaluating) {
   if (std::exchange(evaluating_, evaluating) == evaluating) {
     return;

@@ -44,6 +44,18 @@ std::vector<Layer> flatten(const torch::nn::Sequential& net);
 std::vector<std::string> names_of(std::span<const Layer> layers);
 std::vector<std::int64_t> parameter_counts(std::span<const Layer> layers);
 
+/// Parameters and buffers, under each of their names.
+template <class Visit>
+void for_each_tensor(std::span<const Layer> layers, Visit&& visit) {
+  for (const Layer& layer : layers) {
+    for (const auto* tensors : {&layer.parameters, &layer.buffers}) {
+      for (const NamedTensor& named : *tensors) {
+        visit(named);
+      }
+    }
+  }
+}
+
 /// Whether two of the groups contain the same module object.
 bool share_a_module(const std::vector<std::span<const Layer>>& groups);
 
@@ -56,6 +68,11 @@ class Modes {
   /// Costs nothing unless it changes something.
   void set_evaluating(bool evaluating);
   [[nodiscard]] bool evaluating() const { return evaluating_; }
+
+  /// Whether each is in training mode.
+  [[nodiscard]] std::vector<bool> flags() const;
+  /// Puts the modules into the modes that those of another copy of the network have.
+  void impose(const std::vector<bool>& flags);
 
  private:
   /// Parents first, since setting a module's mode also sets its children's.

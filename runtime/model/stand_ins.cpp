@@ -16,10 +16,10 @@ thread_local std::span<const StandIn> active;
 
 void substitute(c10::IValue& argument) {
   if (argument.isTensor()) {
-    for (const StandIn& stand_in : active) {
-      if (argument.toTensor().is_same(stand_in.original)) {
-        argument = stand_in.replica;
-      }
+    const c10::TensorImpl* const key = argument.toTensor().unsafeGetTensorImpl();
+    const auto found = std::ranges::lower_bound(active, key, {}, &StandIn::key);
+    if (found != active.end() && found->key() == key) {
+      argument = found->replica;
     }
   } else if (argument.isTensorList()) {
     c10::List<at::Tensor> list;

@@ -10,14 +10,18 @@ namespace millrace {
 struct StandIn {
   at::Tensor original;
   at::Tensor replica;
+
+  [[nodiscard]] const c10::TensorImpl* key() const { return original.unsafeGetTensorImpl(); }
 };
 
 /// While it lives, operations on this thread get each replica in place of its original.
 ///
 /// A tied weight is one tensor object inside two modules, and an object has one device. This is
-/// how a later stage computes with its own copy while the modules stay as the user made them.
+/// how a later stage, or a second replica in one process, computes with its own copy while the
+/// modules stay as the user made them.
 class UseStandIns {
  public:
+  /// They are sorted by their keys.
   explicit UseStandIns(std::span<const StandIn> stand_ins);
 
  private:

@@ -16,9 +16,11 @@ void require_agreement(const Plan& plan, const JsonFields& fields) {
   if (plan.balance.empty() || plan.balance.size() % plan.chunks != 0) {
     fields.refuse("balance", fmt::format("list {} piece(s) for each stage", plan.chunks));
   }
-  if (!plan.devices.empty() && std::ssize(plan.devices) != plan.stages()) {
+  if (!plan.devices.empty() &&
+      std::ssize(plan.devices) != std::int64_t{plan.stages()} * plan.replicas) {
     fields.refuse("devices",
-                  fmt::format("be empty, or name one for each of the {} stages", plan.stages()));
+                  fmt::format("be empty, or name one for each of the {} stages{}", plan.stages(),
+                              plan.replicas > 1 ? " of each replica" : ""));
   }
   if (!plan.seconds.empty() && plan.seconds.size() != plan.balance.size()) {
     fields.refuse("seconds", "be empty, or as long as \"balance\"");
@@ -41,6 +43,7 @@ std::string to_json(const Plan& plan) {
   json["balance"] = plan.balance;
   json["devices"] = plan.devices;
   json["chunks"] = plan.chunks;
+  json["replicas"] = plan.replicas;
   json["channels_last"] = plan.channels_last;
   json["schedule"] = plan.schedule;
   json["recompute"] = plan.recompute;
@@ -59,6 +62,7 @@ Plan plan_from_json(std::string_view text) {
   fields.read("balance", rules::kCount, plan.balance);
   fields.read_if_given("devices", rules::kText, plan.devices);
   fields.read_if_given("chunks", rules::kCount, plan.chunks);
+  fields.read_if_given("replicas", rules::kCount, plan.replicas);
   fields.read_if_given("channels_last", rules::kFlag, plan.channels_last);
   fields.read_if_given("schedule", rules::kText, plan.schedule);
   fields.read_if_given("recompute", rules::kFlag, plan.recompute);

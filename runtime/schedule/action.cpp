@@ -66,13 +66,14 @@ bool is_followed_by_its_backward(const Program& program, std::size_t position) {
 const char* name_of(Op op) {
   constexpr std::array kNames{"forward",    "backward", "backward_input", "backward_weights",
                               "update",     "infer",    "exchange",       "discard",
-                              "share_tied", "gather",   "clip",           "adopt_tied"};
+                              "share_tied", "gather",   "clip",           "adopt_tied",
+                              "reduce"};
   return kNames.at(static_cast<std::size_t>(op));
 }
 
 const char* name_of(Cargo cargo) {
-  constexpr std::array kNames{"activation",     "gradient",     "target",
-                              "tied gradients", "tied weights", "squared norm"};
+  constexpr std::array kNames{"activation",   "gradient",     "target",      "tied gradients",
+                              "tied weights", "squared norm", "gradient sum"};
   return kNames.at(static_cast<std::size_t>(cargo));
 }
 

@@ -20,6 +20,7 @@ enum class Cargo : std::uint8_t {
   tied_gradients,  ///< to the chunk that owns the tied weights
   tied_weights,    ///< from their owner, after its update
   squared_norm,    ///< of the gradients: partial sums go upstream, the total downstream
+  gradient_sum,    ///< between the replicas of a stage, inside `Op::reduce`
 };
 
 /// Equal ids are received in the order in which they were sent.
@@ -55,6 +56,7 @@ enum class Op : std::uint8_t {
   gather,      ///< adds those up, then passes the norm upstream
   clip,        ///< scales the gradients by the total norm
   adopt_tied,  ///< takes the owners' new weights
+  reduce,      ///< adds up the gradients of all of a stage's chunks with its replicas
 };
 
 /// Except for an exchange, an action waits for and consumes `in`, and produces `out`. A message
@@ -87,6 +89,7 @@ struct Topology {
   bool clips = false;
   /// See OnlineRule.
   int delay_per_stage = 2;
+  int replicas = 1;
 
   [[nodiscard]] int chunks() const { return stages * chunks_per_stage; }
   [[nodiscard]] int stage_of(int chunk) const { return chunk % stages; }
@@ -103,6 +106,9 @@ MessageId activation_for(const Work& work);
 MessageId target_for(const Work& work);
 /// The gradient of the output of `work`.
 MessageId gradient_for(const Work& work);
+
+/// What a worker sends inside `Op::reduce`.
+inline MessageId gradient_sum_from(int worker) { return {Cargo::gradient_sum, worker}; }
 
 /// `op` is `forward` or `infer`.
 Action forward_action(const Topology& topology, const Work& work, Op op = Op::forward);

@@ -3,9 +3,11 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 #include <map>
 #include <set>
 #include <stdexcept>
+#include <tuple>
 #include <utility>
 
 namespace millrace {
@@ -25,6 +27,7 @@ bool remove_one(std::multiset<MessageId>& messages, const MessageId& id) {
   return !messages.extract(id).empty();
 }
 
+/// Plays one replica's rounds, as far as it is told to.
 class Checker {
  public:
   Checker(const Schedule& schedule, const Topology& topology)
@@ -33,30 +36,55 @@ class Checker {
         held_(topology.stages),
         updates_(topology.chunks()) {}
 
-  void play(const Call& call) {
-    microbatches_ = call.microbatches;
-    switch (call.kind) {
-      case Call::Kind::train:
-        feed(batches_);
-        for (int chunk = 0; chunk < topology_.chunks(); ++chunk) {
-          backwards_due_[{chunk, batches_}] = microbatches_;
+  void begin(Call::Kind kind, std::int64_t batch, const Portion& portion) {
+    round_ = portion.round.get();
+    next_.assign(topology_.stages, 0);
+    microbatches_ = portion.count;
+    for (int microbatch = 0; microbatch < microbatches_; ++microbatch) {
+      arrived_.insert(activation_for({0, batch, microbatch}));
+      arrived_.insert(target_for({topology_.chunks() - 1, batch, microbatch}));
+    }
+    for (int chunk = 0; kind == Call::Kind::train && chunk < topology_.chunks(); ++chunk) {
+      backwards_due_[{chunk, batch}] = microbatches_;
+    }
+  }
+
+  /// Both ends must have nothing but their own work left before it.
+  void exchange(int stage, const Action& action) {
+    const int peer = peer_of(stage, action);
+    const Action* own = advance(stage);
+    const Action* other = advance(peer);
+    require(own == &action && other != nullptr && other->op == Op::exchange &&
+                other->in == action.out && other->out == action.in,
+            action, "deadlock");
+    send(action);
+    send(*other);
+    ++next_[stage];
+    ++next_[peer];
+  }
+
+  void reduce(int stage, const Action& action) {
+    const Action* own = advance(stage);
+    require(own != nullptr && own->op == Op::reduce, action, "deadlock");
+    require(held_[stage].empty(), action, "comes before a backward pass");
+    ++next_[stage];
+  }
+
+  void end(bool leaves_nothing) {
+    for (int stage = 0; stage < topology_.stages; ++stage) {
+      if (const Action* stuck = advance(stage)) {
+        if (stuck->op == Op::exchange) {
+          std::ignore = peer_of(stage, *stuck);
         }
-        run(schedule_.train(topology_, batches_++, microbatches_));
-        break;
-      case Call::Kind::infer:
-        feed(0);
-        run(inference_round(topology_, microbatches_));
-        break;
-      case Call::Kind::drain:
-        run(schedule_.drain(topology_, std::exchange(batches_, 0)));
-        break;
+        require(false, *stuck, "deadlock");
+      }
     }
     for (const MessageId& id : arrived_) {
       if (id.from == kCaller) {
         throw Violation(describe(id) + " has to wait for a later round");
       }
     }
-    if (schedule_.exact || call.kind == Call::Kind::drain) {
+    if (leaves_nothing) {
       require_nothing_left();
     }
   }
@@ -67,53 +95,16 @@ class Checker {
     bool input_half_done = false;
   };
 
-  void feed(std::int64_t batch) {
-    for (int microbatch = 0; microbatch < microbatches_; ++microbatch) {
-      arrived_.insert(activation_for({0, batch, microbatch}));
-      arrived_.insert(target_for({topology_.chunks() - 1, batch, microbatch}));
+  /// Runs the stage up to its next transfer, and gives that; null at the end of the round.
+  const Action* advance(int stage) {
+    const Program& program = (*round_)[stage];
+    for (std::size_t& next = next_[stage]; next < program.size(); ++next) {
+      if (is_transfer(program[next])) {
+        return &program[next];
+      }
+      compute(stage, program[next]);
     }
-  }
-
-  void run(const Round& round) {
-    std::vector<std::size_t> next(round.size());
-    const auto current = [&](int stage) {
-      return next[stage] < round[stage].size() ? &round[stage][next[stage]] : nullptr;
-    };
-    const auto advance = [&](int stage) {
-      const Action* action = current(stage);
-      if (action == nullptr) {
-        return false;
-      }
-      if (action->op == Op::exchange) {
-        const int peer = peer_of(stage, *action);
-        const Action* other = current(peer);
-        if (other == nullptr || other->op != Op::exchange || other->in != action->out ||
-            other->out != action->in) {
-          return false;
-        }
-        send(*action);
-        send(*other);
-        ++next[peer];
-      } else {
-        compute(stage, *action);
-      }
-      ++next[stage];
-      return true;
-    };
-
-    for (bool progress = true; progress;) {
-      progress = false;
-      for (int stage = 0; stage < topology_.stages; ++stage) {
-        while (advance(stage)) {
-          progress = true;
-        }
-      }
-    }
-    for (int stage = 0; stage < topology_.stages; ++stage) {
-      if (const Action* stuck = current(stage)) {
-        require(false, *stuck, "deadlock");
-      }
-    }
+    return nullptr;
   }
 
   [[nodiscard]] int peer_of(int stage, const Action& exchange) const {
@@ -192,7 +183,9 @@ class Checker {
 
   const Schedule& schedule_;
   const Topology& topology_;
-  std::int64_t batches_ = 0;
+  const Round* round_ = nullptr;
+  /// By stage.
+  std::vector<std::size_t> next_;
   int microbatches_ = 1;
   std::multiset<MessageId> unsent_;
   std::multiset<MessageId> arrived_;
@@ -202,16 +195,45 @@ class Checker {
   std::vector<int> updates_;
 };
 
+void play(const Agenda& agenda, Call::Kind kind, std::int64_t batch, bool leaves_nothing,
+          std::deque<Checker>& replicas) {
+  for (std::size_t replica = 0; replica < replicas.size(); ++replica) {
+    replicas[replica].begin(kind, batch, agenda.portions[replica]);
+  }
+  for (const auto& [replica, stage, action] : agenda.transfers) {
+    if (action->op == Op::exchange) {
+      replicas[replica].exchange(stage, *action);
+      continue;
+    }
+    for (Checker& each : replicas) {
+      each.reduce(stage, *action);
+    }
+  }
+  for (Checker& each : replicas) {
+    each.end(leaves_nothing);
+  }
+}
+
 }  // namespace
 
 std::optional<std::string> check(const Schedule& schedule, const Topology& topology,
                                  std::span<const Call> calls) {
+  std::deque<Checker> replicas;
+  for (int replica = 0; replica < topology.replicas; ++replica) {
+    replicas.emplace_back(schedule, topology);
+  }
+  std::vector<Call> all(calls.begin(), calls.end());
+  all.push_back({Call::Kind::drain});
   try {
-    Checker checker(schedule, topology);
-    for (const Call& call : calls) {
-      checker.play(call);
+    std::int64_t batches = 0;
+    for (const Call& call : all) {
+      Agenda agenda = agenda_of(schedule, topology, call, batches);
+      agenda.transfers = order_transfers(topology, agenda.portions);
+      const bool trains = call.kind == Call::Kind::train;
+      const bool drains = call.kind == Call::Kind::drain;
+      play(agenda, call.kind, trains ? batches : 0, schedule.exact || drains, replicas);
+      batches = drains ? 0 : batches + (trains ? 1 : 0);
     }
-    checker.play({Call::Kind::drain});
   } catch (const Violation& violation) {
     return violation.what();
   }

@@ -18,9 +18,7 @@ struct Crossing {
 }  // namespace
 
 Round with_exchanges(const Topology& topology, const Round& round) {
-  const Costs typical{
-      .action = [](const Action& action) { return action.op == Op::backward ? 2.0 : 1.0; }};
-  const Timeline timeline = simulate(topology, round, typical);
+  const Timeline timeline = simulate(topology, round, {.action = typical_duration});
 
   std::map<std::tuple<double, int, int>, Crossing> crossings;
   for (int stage = 0; stage < topology.stages; ++stage) {

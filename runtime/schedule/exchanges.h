@@ -4,6 +4,9 @@
 
 namespace millrace {
 
+/// Of an action other than an exchange, in forward passes.
+inline double typical_duration(const Action& action) { return action.op == Op::backward ? 2 : 1; }
+
 /// Adds the exchanges to a round that has none and consumes all that it produces.
 ///
 /// All stages order their exchanges by one clock, that of a simulated run. The earliest exchange

@@ -1,5 +1,7 @@
 #include "runtime/schedule/flush.h"
 
+#include <utility>
+
 #include "runtime/schedule/exchanges.h"
 
 namespace millrace {
@@ -25,6 +27,15 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
   Round round;
   for (int stage = 0; stage < topology.stages; ++stage) {
     round.push_back(passes(topology, stage, batch, microbatches));
+  }
+
+  // No exchange may straddle the reduction, where a stage also waits for its replicas.
+  Round reduced(topology.stages);
+  if (topology.replicas > 1) {
+    reduced = with_exchanges(topology, std::exchange(round, Round(topology.stages)));
+    for (int stage = 0; stage < topology.stages; ++stage) {
+      reduced[stage].push_back({.op = Op::reduce, .work = {stage, batch}});
+    }
   }
 
   const int chunks = topology.chunks();
@@ -60,7 +71,8 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
     add(chunk, endings[chunk].update, true);
     add(chunk, endings[chunk].adopt, false);
   }
-  return with_exchanges(topology, round);
+  append(reduced, with_exchanges(topology, round));
+  return reduced;
 }
 
 }  // namespace millrace

@@ -1,5 +1,7 @@
 #include "runtime/trace/trace.h"
 
+#include <millrace/error.h>
+
 #include <fmt/format.h>
 
 #include <cmath>
@@ -82,6 +84,13 @@ std::string Trace::to_json() const {
   }
   text += kEnd;
   return text;
+}
+
+const Trace& require_trace(const Trace* trace) {
+  if (trace == nullptr) {
+    throw InvalidArgument("there is no trace; set Options::trace");
+  }
+  return *trace;
 }
 
 std::string shortened_trace(std::string_view text, std::size_t events) {

@@ -20,4 +20,6 @@ inline std::string message_of(const std::exception_ptr& exception) {
   }
 }
 
+inline std::string first_line(const std::string& text) { return text.substr(0, text.find('\n')); }
+
 }  // namespace millrace

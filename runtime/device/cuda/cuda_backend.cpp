@@ -8,6 +8,7 @@
 #include <nvtx3/nvToolsExt.h>
 
 #include "runtime/device/cuda/cuda_stream.h"
+#include "runtime/device/cuda/nccl_circle.h"
 #include "runtime/device/cuda/nccl_wire.h"
 
 namespace millrace {
@@ -92,6 +93,11 @@ class CudaBackend final : public Backend {
     // NCCL allocates on its own, and cannot take what libtorch has cached for earlier streams.
     c10::cuda::CUDACachingAllocator::emptyCache();
     return make_nccl_wire(from.index(), to.index());
+  }
+
+  std::unique_ptr<Circle> join(const Meeting& meeting) override {
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    return make_nccl_circle(meeting);
   }
 
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override {

@@ -1,0 +1,124 @@
+#include "partition/council.h"
+
+#include <ATen/ops/zeros.h>
+#include <fmt/format.h>
+
+#include <chrono>
+
+#include "partition/measure/rehearsal.h"
+#include "runtime/ranks/agreement.h"
+#include "runtime/remote/connection.h"
+#include "runtime/remote/follower.h"
+
+namespace millrace {
+namespace {
+
+/// All ranks call it, and those at its ends send a small and a large message back and forth.
+LinkProfile time_link(World& world, Backend& backend, int peer, at::Device device) {
+  const std::string name = fmt::format("link {}", world.new_topic());
+  LinkProfile link{.from = "rank 0", .to = fmt::format("rank {}", peer)};
+  if (!world.leads() && world.rank() != peer) {
+    return link;
+  }
+  Connection connection(world, name, {0, peer}, backend, device);
+  const std::unique_ptr<Stream> stream = backend.current_stream(device);
+  const auto typical_seconds = [&](std::int64_t bytes) {
+    constexpr int kTrips = 5;
+    Message message;
+    stream->run([&] {
+      message.parcel.tensors = {
+          at::zeros({bytes}, at::TensorOptions(backend.memory_of(device)).dtype(at::kByte))};
+    });
+    message.parcel.ready = stream->record();
+    std::vector<double> seconds;
+    for (int trip = 0; trip < kTrips; ++trip) {
+      const auto start = std::chrono::steady_clock::now();
+      for (const bool sends : {world.leads(), !world.leads()}) {
+        connection.exchange(sends ? std::vector{message} : std::vector<Message>(), !sends);
+      }
+      connection.synchronize();
+      seconds.push_back(
+          std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count() / 2);
+    }
+    return median(seconds);
+  };
+  const std::int64_t bytes = device.is_cpu() ? 4 << 20 : 32 << 20;
+  const double seconds = typical_seconds(bytes);
+  link.latency = typical_seconds(1);
+  link.bandwidth = static_cast<double>(bytes) / std::max(seconds - link.latency, seconds / 2);
+
+  // A connection that closes may lose what it has sent last.
+  world.leads() ? world.send(peer, {}) : static_cast<void>(world.receive(0));
+  connection.close();
+  return link;
+}
+
+void follow_rehearsal(const Subject& subject, const Plan& plan, const Options& options) {
+  const ScratchState state(subject.layers, at::kCPU, plan.channels_last);
+  try {
+    Follower(subject.layers, plan, options, subject.backend).follow_to_the_end();
+  } catch (const Error&) {  // NOLINT(bugprone-empty-catch): rank 0 has it too, and judges it.
+  }
+}
+
+Plan advise(World& world, const Subject& subject, const Options& options) {
+  while (true) {
+    const Json order = world.receive(0).text;
+    if (order.contains("failure")) {
+      std::rethrow_exception(failure_from(order.at("failure")));
+    }
+    if (order.contains("link to")) {
+      time_link(world, subject.backend, order.at("link to"),
+                at::Device(order.at("device").get<std::string>()));
+      continue;
+    }
+    Plan plan = plan_from_json(order.at("plan").get<std::string>());
+    if (!order.contains("options")) {
+      return plan;
+    }
+    follow_rehearsal(subject, plan, with_options_of(order.at("options"), for_rehearsal(options)));
+  }
+}
+
+}  // namespace
+
+Plan plan_in_council(const Subject& subject, const Options& options,
+                     c10::function_ref<Plan()> decide) {
+  World* const world = world_of(options);
+  if (world == nullptr) {
+    return decide();
+  }
+  require_agreement(*world, [&] {
+    Json terms = options_json(options);
+    terms["the call"] = "balance()";
+    terms["the number of layers"] = subject.layers.size();
+    return terms;
+  });
+  if (!world->leads()) {
+    return advise(*world, subject, options);
+  }
+  try {
+    Plan plan = decide();
+    world->broadcast({{{"plan", to_json(plan)}}});
+    return plan;
+  } catch (...) {
+    const std::exception_ptr failure =
+        world->failure() ? world->failure() : std::current_exception();
+    world->broadcast({{{"failure", failure_json(failure)}}});
+    std::rethrow_exception(failure);
+  }
+}
+
+void call_to_rehearsal(const Plan& plan, const Options& options) {
+  if (World* const world = world_of(options)) {
+    world->broadcast({{{"plan", to_json(plan)}, {"options", options_json(options)}}});
+  }
+}
+
+LinkProfile measure_link_between_ranks(Backend& backend, const Setup& setup) {
+  World& world = *world_of({});
+  world.broadcast({{{"link to", setup.ranks.back()}, {"device", setup.devices.back().str()}}});
+  return time_link(world, backend, setup.ranks.back(), setup.devices.front());
+}
+
+}  // namespace millrace

@@ -1,0 +1,91 @@
+#include "runtime/engine/collector.h"
+
+#include <millrace/error.h>
+
+#include <ATen/ops/atleast_1d.h>
+#include <ATen/ops/cat.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <cmath>
+
+namespace millrace {
+namespace {
+
+at::Tensor join_replicas(const Tensors& pieces) {
+  if (pieces.size() <= 1) {
+    return pieces.empty() ? at::Tensor() : pieces.front();
+  }
+  return at::cat(at::atleast_1d(pieces));
+}
+
+/// Weighted here, on the host, which spares each micro-batch three operations. `losses` has one for
+/// each share that is not 0.
+double mean_loss(const at::Tensor& losses, const std::vector<double>& shares) {
+  if (losses.dim() == 0) {
+    return losses.item<double>();
+  }
+  const at::Tensor exact = losses.to(at::kCPU, at::kDouble);
+  const double* next = exact.const_data_ptr<double>();
+  double mean = 0;
+  for (const double share : shares) {
+    mean += share == 0 ? 0 : share * *next++;
+  }
+  return mean;
+}
+
+}  // namespace
+
+void Collector::expect(const JobPtr& job) {
+  const auto busy = std::ranges::count_if(job->agenda->portions,
+                                          [](const Portion& each) { return each.count > 0; });
+  const std::lock_guard lock(mutex_);
+  pending_.push_back({job, std::vector<Tensors>(busy)});
+}
+
+void Collector::add(std::int64_t serial, int replica, Tensors part) {
+  const std::lock_guard lock(mutex_);
+  const auto found =
+      std::ranges::find(pending_, serial, [](const Pending& each) { return each.job->serial; });
+  found->parts.at(replica) = std::move(part);
+  for (; !pending_.empty() && std::ranges::none_of(pending_.front().parts, &Tensors::empty);
+       pending_.pop_front()) {
+    publish(pending_.front());
+  }
+}
+
+void Collector::publish(const Pending& pending) {
+  const Job& job = *pending.job;
+  std::vector<Tensors> outputs;
+  Tensors losses;
+  for (const Tensors& part : pending.parts) {
+    outputs.resize(std::max(outputs.size(), part.size() - 1));
+    for (std::size_t i = 0; i < part.size(); ++i) {
+      if (part[i].defined()) {
+        (i + 1 < part.size() ? outputs[i] : losses).push_back(part[i]);
+      }
+    }
+  }
+
+  Result result{.index = job.index};
+  std::ranges::transform(outputs, std::back_inserter(result.outputs), join_replicas);
+  if (!result.outputs.empty()) {
+    result.output = result.outputs.front();
+  }
+  if (!losses.empty()) {
+    result.loss = mean_loss(join_replicas(losses), job.shares);
+  }
+  if (job.kind == Job::Kind::train) {
+    const bool finite = std::isfinite(result.loss);
+    if (!finite && on_nonfinite_ == OnNonFinite::stop) {
+      throw NonFiniteLoss(
+          fmt::format("the loss is {} at step {}; lower the learning rate, or check that batch",
+                      std::isnan(result.loss) ? "NaN" : "infinite", job.step + 1),
+          job.step + 1);
+    }
+    result.outcome = finite ? Result::Outcome::trained : Result::Outcome::skipped;
+  }
+  ledger_.publish(job, std::move(result));
+}
+
+}  // namespace millrace

@@ -1,0 +1,113 @@
+#pragma once
+
+#include <millrace/pipeline.h>
+
+#include <deque>
+#include <map>
+#include <optional>
+
+#include "runtime/engine/blueprint.h"
+#include "runtime/engine/ledger.h"
+#include "runtime/engine/outlet.h"
+#include "runtime/engine/post.h"
+#include "runtime/engine/worker.h"
+
+namespace millrace {
+
+class Liaison;
+
+/// A micro-batch, on the devices of the stages that take it.
+struct Admitted {
+  Message input{};
+  Message target{};
+};
+
+/// The stages in this process, and all that they work with. Calls must take turns, but for `fail`,
+/// `stats` and `trace`.
+class Crew {
+ public:
+  /// `liaison` is null in one process. The arguments must outlive it.
+  Crew(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison* liaison,
+       const Outlet::OnResult& on_result);
+  ~Crew();
+  Crew(const Crew&) = delete;
+  Crew& operator=(const Crew&) = delete;
+
+  /// Stops every worker, in every process.
+  void fail(const std::exception_ptr& failure);
+
+  [[nodiscard]] bool has_net() const { return has_net_; }
+  /// Takes the network over from the user.
+  void take_net();
+  /// Waits until threads and devices are idle, and leaves the modules as the user may see them.
+  void settle();
+  /// Ends what `take_net` began. Threads and devices must be at rest.
+  void give_net_back();
+
+  /// `batches` is as for `agenda_of`.
+  std::shared_ptr<const Agenda> agenda_for(const Call& call, std::int64_t batches);
+  /// A copy for a stage's device, or on the host if that stage is in another process.
+  Message admit(const Value& value, int replica, int chunk, bool channels_last);
+  /// Whether `start` would wait for all jobs to finish.
+  [[nodiscard]] bool must_idle_for(bool evaluates) const;
+  /// Takes what is meant for this process from the micro-batches.
+  void start(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches);
+
+  // In crew_state.cpp. Threads and devices must be at rest.
+  /// Copies on the CPU, of the first replica's layers here, or of all.
+  TensorMap copy_weights(bool of_all_layers);
+  /// Sets the named parameters and buffers of the network, which must be the user's.
+  void overwrite_weights(const TensorMap& weights);
+  /// Of the first replica.
+  void export_optimizer(TensorMap& into);
+  /// The network must have been taken.
+  void import_optimizer(const TensorMap& saved);
+
+  /// Until the devices have done all that those calls have issued.
+  void await_callers_streams() const;
+
+  /// Fills in the first replica's stages here.
+  void add_times(std::vector<StageStats>& stages);
+  /// Null unless the options ask for one. It has all that has ended.
+  Trace* trace();
+
+ private:
+  void submit(const std::shared_ptr<Job>& job);
+  void rest();
+  /// Runs `work` for each chunk on the caller's stream, and has the next job wait for it.
+  void on_callers_streams(c10::function_ref<void(Chunk&)> work);
+
+  void move_other_layers_to_host() const;
+
+  // In crew_capture.cpp.
+  /// Why no stage can have graphs, or null.
+  [[nodiscard]] const char* graph_obstacle() const;
+  /// Has each chunk in turn capture its graphs for micro-batches like this one, while all else
+  /// rests.
+  void capture_graphs(const JobPtr& job, const Admitted& sample);
+  /// On its worker's thread. Gives a sample for the next chunk.
+  std::optional<Message> capture_chunk(int index, const JobPtr& job, const Message& input,
+                                       const Message& target);
+
+  const Blueprint& blueprint_;
+  Backend& backend_;
+  Ledger& ledger_;
+  Liaison* liaison_;
+  const std::unique_ptr<Trace> trace_;
+  Post post_;
+  /// By replica, where its last stage is here.
+  std::map<int, Outlet> outlets_;
+  std::deque<Worker> workers_;
+  /// By replica, then by their order in the model.
+  std::vector<Chunk*> chunks_;
+
+  bool has_net_ = false;
+  bool has_captured_ = false;
+  /// Of all layers, if chunks share modules.
+  Modes shared_modes_;
+  std::vector<EventPtr> fence_;
+  /// Only those that are the same for every batch.
+  std::map<Call, std::shared_ptr<const Agenda>> agendas_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <deque>
+
+#include "runtime/engine/chunk.h"
+#include "runtime/engine/post.h"
+
+namespace millrace {
+
+/// `Op::reduce`, on a worker's thread and stream: gives its chunks the sum of all replicas'
+/// gradients. A weight has one if it has in any replica, and a batch that one skips, all do.
+///
+/// The first of a stage's replicas in a process adds up those there, and takes part in the one
+/// all-reduce between the processes.
+void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks, Post& post,
+                      Stream& stream);
+
+}  // namespace millrace

@@ -1,0 +1,84 @@
+#include "runtime/ranks/gloo.h"
+
+#include <chrono>
+#include <string>
+#include <vector>
+
+// libtorch ships its Gloo back end's header without Gloo's own. The build supplies empty ones, and
+// this is all that it needs of them. None of it is used here, or changes a class's layout.
+// NOLINTBEGIN(readability-identifier-naming)
+namespace gloo {
+class Context {
+ public:
+  void setTimeout(std::chrono::milliseconds timeout);
+};
+namespace transport {
+class UnboundBuffer;
+}
+namespace rendezvous {
+class Store {
+ public:
+  virtual ~Store();
+  virtual void set(const std::string& key, const std::vector<char>& value) = 0;
+  virtual std::vector<char> get(const std::string& key) = 0;
+  virtual void wait(const std::vector<std::string>& keys) = 0;
+  virtual void wait(const std::vector<std::string>& keys,
+                    const std::chrono::milliseconds& timeout) = 0;
+};
+}  // namespace rendezvous
+}  // namespace gloo
+// NOLINTEND(readability-identifier-naming)
+
+#define USE_C10D_GLOO
+#include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
+
+#include "runtime/ranks/address.h"
+#include "runtime/ranks/c10d_circle.h"
+
+namespace millrace {
+namespace {
+
+constexpr std::chrono::milliseconds kForEver = std::chrono::years(10);
+
+class GlooCircle final : public C10dCircle {
+ public:
+  explicit GlooCircle(c10::intrusive_ptr<c10d::Backend> backend)
+      : C10dCircle(std::move(backend), kForEver) {}
+
+  /// Gloo has no abort, but a receive that times out closes all of a group's connections.
+  void close() noexcept override {
+    constexpr int kNeverSent = 1;
+    for (int peer = 0; peer < backend().getSize(); ++peer) {
+      try {
+        if (peer != backend().getRank()) {
+          std::vector one{at::empty({1}, at::kByte)};
+          backend().recv(one, peer, kNeverSent)->wait(std::chrono::milliseconds(1));
+        }
+      } catch (...) {  // NOLINT(bugprone-empty-catch): as intended, or this peer has closed first.
+      }
+    }
+  }
+};
+
+}  // namespace
+
+Gloo::Gloo(const Launch& launch) {
+  using c10d::ProcessGroupGloo;
+  if (const std::optional<std::string> names = from_environment("GLOO_SOCKET_IFNAME")) {
+    device_ = ProcessGroupGloo::createDeviceForInterface(names->substr(0, names->find(',')));
+  } else if (const std::optional<std::string> address = own_address(launch)) {
+    device_ = ProcessGroupGloo::createDeviceForHostname(*address);
+  } else {
+    device_ = ProcessGroupGloo::createDefaultDevice();
+  }
+}
+
+std::unique_ptr<Circle> Gloo::connect(const Meeting& meeting) const {
+  const auto options = c10d::ProcessGroupGloo::Options::create(meeting.timeout);
+  options->devices = {device_};
+  options->threads = 1;
+  return std::make_unique<GlooCircle>(c10::make_intrusive<c10d::ProcessGroupGloo>(
+      store_of(meeting), meeting.place, meeting.size(), options));
+}
+
+}  // namespace millrace

@@ -1,0 +1,84 @@
+#pragma once
+
+#include <condition_variable>
+#include <deque>
+#include <map>
+#include <mutex>
+#include <set>
+#include <thread>
+
+#include "runtime/engine/inbox.h"
+#include "runtime/engine/ledger.h"
+#include "runtime/remote/connection.h"
+#include "runtime/remote/liaison.h"
+
+namespace millrace {
+
+/// Makes the transfers that cross processes, in the order of each job's agenda, which the checker
+/// has played without buffers. It receives as early as that order allows, and no worker waits for
+/// it but for a message.
+///
+/// On a GPU one thread issues them all, as NCCL demands. On the CPU each connection has its own,
+/// which leaves out only waits of the same order.
+class Ferry {
+ public:
+  /// Connects, together with the other processes. `inboxes` go by worker.
+  Ferry(const Blueprint& blueprint, Backend& backend, Liaison& liaison, std::vector<Inbox>& inboxes,
+        Ledger& ledger, Liaison::OnFailure on_failure);
+  ~Ferry();
+  Ferry(const Ferry&) = delete;
+  Ferry& operator=(const Ferry&) = delete;
+
+  /// Each of them finishes each job.
+  [[nodiscard]] int threads() const { return static_cast<int>(lanes_.size()); }
+  void put(const JobPtr& job);
+  void send(int from_worker, int to_worker, const MessageId& id, Message message);
+  void send_to_all_reduce(int worker, Message message);
+
+  void synchronize();
+  /// For any thread. Ends the transfers under way, at both ends.
+  void close();
+  /// Closes, and returns when the threads have ended.
+  void stop();
+
+ private:
+  /// In rising order.
+  using Ranks = std::vector<int>;
+
+  struct Lane {
+    Inbox jobs;
+    /// What each worker here has left to be sent.
+    std::map<int, Inbox> outboxes;
+    std::jthread thread;
+  };
+  struct Pier {
+    std::unique_ptr<Connection> connection;
+    Lane* lane = nullptr;
+  };
+
+  [[nodiscard]] Ranks ranks_of(int worker, int other) const;
+  [[nodiscard]] std::set<Ranks> circles() const;
+
+  void work(Lane& lane);
+  void exchange(const Transfer& transfer, Lane& lane);
+  void reduce(int stage, Lane& lane);
+  void fail_unless_explained(const std::exception_ptr& failure);
+
+  const Blueprint& blueprint_;
+  const Setup& setup_;
+  World& world_;
+  std::vector<Inbox>& inboxes_;
+  Ledger& ledger_;
+  Liaison::OnFailure on_failure_;
+  /// By stage: the processes that have a replica of it.
+  std::vector<Ranks> replica_ranks_;
+  /// Those that this process is part of.
+  std::map<Ranks, Pier> piers_;
+
+  std::mutex closing_;
+  std::condition_variable has_closed_;
+  bool is_closed_ = false;
+  std::deque<Lane> lanes_;
+};
+
+}  // namespace millrace

@@ -1,0 +1,130 @@
+#include "runtime/schedule/agenda.h"
+
+#include <algorithm>
+
+#include "runtime/schedule/exchanges.h"
+
+namespace millrace {
+namespace {
+
+/// Where one stage of one replica has got to.
+struct Cursor {
+  const Program* program = nullptr;
+  std::size_t next = 0;
+  double time = 0;
+
+  /// Its next transfer, after all the work before that; null if there is none.
+  const Action* transfer() {
+    for (; next < program->size(); ++next) {
+      if (is_transfer((*program)[next])) {
+        return &(*program)[next];
+      }
+      time += typical_duration((*program)[next]);
+    }
+    return nullptr;
+  }
+};
+
+/// Those that take part in a stage's next transfer; none unless all of them have come to it.
+std::vector<Cursor*> ends_of(const Topology& topology, int replica, int stage,
+                             std::vector<std::vector<Cursor>>& cursors) {
+  Cursor& own = cursors[replica][stage];
+  const Action* action = own.transfer();
+  if (action == nullptr) {
+    return {};
+  }
+  if (action->op == Op::exchange) {
+    Cursor& peer = cursors[replica][peer_of(topology, *action)];
+    const Action* other = peer.transfer();
+    const bool matches = other != nullptr && &peer != &own && other->op == Op::exchange &&
+                         other->in == action->out && other->out == action->in;
+    return matches ? std::vector{&own, &peer} : std::vector<Cursor*>();
+  }
+  std::vector<Cursor*> ends;
+  for (std::vector<Cursor>& stages : cursors) {
+    const Action* other = stages[stage].transfer();
+    if (replica != 0 || other == nullptr || other->op != Op::reduce) {
+      return {};
+    }
+    ends.push_back(&stages[stage]);
+  }
+  return ends;
+}
+
+}  // namespace
+
+int peer_of(const Topology& topology, const Action& exchange) {
+  if (exchange.out.empty()) {
+    return exchange.in.empty() ? 0 : topology.stage_of(std::max(exchange.in.front().from, 0));
+  }
+  return topology.stage_of(exchange.out.front().to);
+}
+
+Agenda agenda_of(const Schedule& schedule, const Topology& topology, const Call& call,
+                 std::int64_t batches) {
+  const auto round_of = [&](int microbatches) {
+    if (call.kind == Call::Kind::drain) {
+      return schedule.drain(topology, batches);
+    }
+    return call.kind == Call::Kind::train ? schedule.train(topology, batches, microbatches)
+                                          : inference_round(topology, microbatches);
+  };
+  const int all = call.kind == Call::Kind::drain ? 0 : call.microbatches;
+  const int busy = call.first_replica_only ? 1 : topology.replicas;
+  Agenda agenda;
+  for (int replica = 0, first = 0; replica < topology.replicas; ++replica) {
+    const int count = replica < busy ? all / busy + (replica < all % busy ? 1 : 0) : 0;
+    const bool repeats = replica > 0 && agenda.portions.back().count == count;
+    agenda.portions.push_back(
+        {repeats ? agenda.portions.back().round : std::make_shared<const Round>(round_of(count)),
+         first, count});
+    first += count;
+  }
+  return agenda;
+}
+
+std::vector<Transfer> order_transfers(const Topology& topology, std::span<const Portion> portions) {
+  std::vector<std::vector<Cursor>> cursors;
+  for (const Portion& portion : portions) {
+    std::vector<Cursor>& stages = cursors.emplace_back();
+    for (const Program& program : *portion.round) {
+      stages.push_back({&program});
+    }
+  }
+
+  std::vector<std::pair<double, Transfer>> timed;
+  const auto advance = [&](int replica, int stage) {
+    const std::vector<Cursor*> ends = ends_of(topology, replica, stage, cursors);
+    if (ends.empty()) {
+      return false;
+    }
+    const double time = std::ranges::max(ends, {}, &Cursor::time)->time;
+    timed.emplace_back(time, Transfer{replica, stage, cursors[replica][stage].transfer()});
+    for (Cursor* end : ends) {
+      end->time = time;
+      ++end->next;
+    }
+    return true;
+  };
+  for (bool progress = true; progress;) {
+    progress = false;
+    for (int replica = 0; replica < std::ssize(cursors); ++replica) {
+      for (int stage = 0; stage < topology.stages; ++stage) {
+        while (advance(replica, stage)) {
+          progress = true;
+        }
+      }
+    }
+  }
+
+  // No stage's time ever falls, so this keeps each one's own order.
+  std::ranges::stable_sort(timed, {}, &std::pair<double, Transfer>::first);
+  std::vector<Transfer> transfers;
+  transfers.reserve(timed.size());
+  for (const auto& [time, transfer] : timed) {
+    transfers.push_back(transfer);
+  }
+  return transfers;
+}
+
+}  // namespace millrace
