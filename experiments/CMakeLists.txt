@@ -26,6 +26,8 @@ millrace_add_library(millrace_experiments
     output/summary.cpp
     output/table.cpp
     output/text.cpp
+    ranks/errands.cpp
+    ranks/membership.cpp
     timing/balance_report.cpp
     timing/balance_study.cpp
     timing/throughput.cpp
@@ -36,6 +38,7 @@ millrace_add_library(millrace_experiments
     training/initial_weights.cpp
     training/loader.cpp
     training/loop.cpp
+    training/losses.cpp
     training/lr_schedule.cpp
     training/model.cpp
     training/pipeline_options.cpp

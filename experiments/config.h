@@ -57,6 +57,10 @@ struct Config {
   std::string link = "auto";
   std::string layout = "auto";
   std::optional<std::int64_t> memory_limit{};
+  std::optional<int> replicas{};
+  bool auto_replicas = false;
+  std::optional<double> timeout{};
+  bool alone = false;
 
   std::string optimizer = "adam";
   double lr = 0.001;
@@ -93,7 +97,10 @@ struct Config {
   std::filesystem::path profile{};
   std::optional<double> link_bandwidth{};
   std::optional<double> link_latency{};
+  std::optional<int> device_count{};
 
+  /// No flag: the baseline of a comparison has only rank 0.
+  bool is_baseline = false;
   /// The flags that were given, such as "--batch-size".
   std::set<std::string> given{};
 

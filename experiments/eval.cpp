@@ -1,6 +1,5 @@
 // millrace-eval: the loss and accuracy of saved weights.
 
-#include <millrace/balance.h>
 #include <millrace/error.h>
 
 #include <fmt/format.h>
@@ -13,6 +12,7 @@
 #include "experiments/output/json.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/ranks/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights_metadata.h"
@@ -32,8 +32,7 @@ Config completed(Config config) {
   const Metadata stored = io::read_safetensors(config.init).metadata;
   // Never a TorchScript file, which is code that only the user may name.
   if (const auto model = stored.find("model");
-      !config.given.contains("--model") && model != stored.end() &&
-      std::ranges::count(models::names(), model->second) > 0) {
+      !config.given.contains("--model") && model != stored.end() && is_built_in(model->second)) {
     config.model = model->second;
   }
   if (const auto name = stored.find("dataset"); config.dataset.empty() && config.data.empty() &&
@@ -49,7 +48,7 @@ Config completed(Config config) {
   // An exact schedule, since the others refuse to part tied layers.
   config.schedules = {"gpipe"};
   config.given.insert("--schedule");
-  config.microbatches = 1;
+  config.microbatches = config.replicas = config.replicas.value_or(1);
   return config;
 }
 
@@ -69,9 +68,10 @@ bool evaluate_weights(const Config& flags) {
     options = following(*saved_plan, options, config);
   }
   options.loss = {};
-  const Plan plan = balance(*model.net, {task.rows(Split::test, 0, batch_size).input}, options);
-  options.loss = task.loss();
-  Pipeline pipeline(*model.net, plan, options);
+  const Plan plan =
+      balance_on_all_ranks(model, {task.rows(Split::test, 0, batch_size).input}, options);
+  options.loss = model.loss();
+  Pipeline pipeline = pipeline_on_all_ranks(model, plan, options);
   try_testing(pipeline, task, batch_size);
 
   const std::filesystem::path folder = out.claim();
@@ -86,6 +86,7 @@ bool evaluate_weights(const Config& flags) {
   json["dataset"] = task.data().name();
   json["synthetic"] = task.data().synthetic();
   json["stages"] = plan.stages();
+  json["replicas"] = plan.replicas;
   json["balance"] = plan.balance;
   json["devices"] = pipeline.plan().devices;
   json["test_samples"] = samples;

@@ -1,7 +1,5 @@
 // millrace-speedup: throughput and latency on random input, for several numbers of stages.
 
-#include <millrace/balance.h>
-
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -14,7 +12,9 @@
 #include "experiments/output/run_folder.h"
 #include "experiments/output/table.h"
 #include "experiments/output/text.h"
+#include "experiments/ranks/errands.h"
 #include "experiments/timing/throughput.h"
+#include "experiments/training/pipeline_options.h"
 #include "runtime/io/file.h"
 
 namespace millrace::experiments {
@@ -41,7 +41,7 @@ std::vector<Run> plan_runs(const Config& config, const Workload& workload) {
     print_notice(stages > 0 ? fmt::format("Planning {}...", counted(stages, "stage"))
                             : "Planning...");
     const Options options = workload.options(stages);
-    const Plan plan = balance(workload.net(), workload.sample(), options);
+    const Plan plan = balance_on_all_ranks(workload.model(), workload.sample(), options);
     if (stages > 0 || runs.empty() || plan.stages() > 1) {
       runs.push_back({as_planned(options, plan), plan});
     }
@@ -66,6 +66,8 @@ void report(const Config& config, const std::vector<Run>& runs,
                fmt::format("{:.2f} ms", p99)});
     csv += fmt::format("{},{},{},{},{}\n", plan.stages(), rate, speed_up, median, p99);
     json["runs"].push_back({{"stages", plan.stages()},
+                            {"replicas", plan.replicas},
+                            {"processes", processes_of(config, plan)},
                             {"schedule", options.schedule},
                             {"samples_per_second", rate},
                             {"speed_up", speed_up},
@@ -90,7 +92,7 @@ bool speedup(const Config& config) {
   print_result(workload.describe() + "\nresults   " + folder.string());
   for (Run& run : runs) {
     print_result("\n" + describe_plan(config, run.options, run.plan));
-    Pipeline pipeline(workload.net(), run.plan, run.options);
+    Pipeline pipeline = pipeline_on_all_ranks(workload.model(), run.plan, run.options);
     run.measured = measure_throughput(pipeline, workload, config.seconds);
     const std::vector<StageStats> stages = pipeline.stats().stages;
     report_graph_obstacles(stages);

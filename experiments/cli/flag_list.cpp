@@ -7,13 +7,22 @@
 namespace millrace::experiments {
 namespace {
 
-Parser stages(Config& config) {
-  return [&config](const std::string& value) {
-    config.auto_stages = value == "auto";
+Parser count_or_auto(std::optional<int>& field, bool& automatic) {
+  return [&field, &automatic](const std::string& value) {
+    automatic = value == "auto";
     try {
-      config.stages = config.auto_stages ? std::nullopt : std::optional(parse_count(value));
+      field = automatic ? std::nullopt : std::optional(parse_count(value));
     } catch (const Expected& expected) {
       throw Expected(fmt::format("{}, or auto", expected.what()));
+    }
+  };
+}
+
+Parser timeout(std::optional<double>& field) {
+  return [&field](const std::string& value) {
+    field = parse_duration(value);
+    if (*field < 1) {
+      throw Expected("at least 1 second");
     }
   };
 }
@@ -147,9 +156,16 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
 void add_pipeline_flags(Group flags, Config& config, Program program) {
   if (program == Program::speedup) {
     flags.value("--stages", "LIST", store(config.stage_counts, parse_counts),
-                "Numbers of stages, such as 1,2,4 [1, and one per GPU or 2 on the CPU]");
+                "Numbers of stages, such as 1,2,4 [1, and one per process or GPU, or 2]");
   } else {
-    flags.value("--stages", "N|auto", stages(config), "Stages [one per GPU, or 2 on the CPU]");
+    flags.value("--stages", "N|auto", count_or_auto(config.stages, config.auto_stages),
+                "Stages [one per process or GPU, or 2 on the CPU]");
+  }
+  if (program == Program::eval) {
+    flags.value("--replicas", "N", count(config.replicas), "Copies of the pipeline [1]");
+  } else {
+    flags.value("--replicas", "N|auto", count_or_auto(config.replicas, config.auto_replicas),
+                "Copies of the pipeline, which share out the micro-batches [1]");
   }
   flags.value("--balance", "LIST", balance(config),
               "Layers per stage, such as 3,3,3,-1 (-1: the rest), or equal [measured]");
@@ -165,6 +181,12 @@ void add_pipeline_flags(Group flags, Config& config, Program program) {
   flags.choice("--kernels", config.kernels, {"own", "libtorch"}, "Whose CPU kernels to prefer");
   flags.choice("--link", config.link, {"auto", "nccl", "copy"}, "What connects stages on GPUs");
   flags.choice("--layout", config.layout, {"auto", "contiguous", "channels-last"}, "Memory format");
+}
+
+void add_process_flags(Group flags, Config& config) {
+  flags.value("--timeout", "S", timeout(config.timeout),
+              "Give up on a rank that does not join, or falls silent, within this time [120]");
+  flags.toggle("--alone", config.alone, "Keep to this process, whatever the launcher says");
 }
 
 void add_training_flags(Group flags, Config& config, Program program) {
@@ -202,6 +224,8 @@ void add_timing_flags(Group flags, Config& config, Program program) {
 void add_prediction_flags(Group flags, Config& config) {
   flags.value("--profile", "FILE", text(config.profile),
               "Predict from this profile.json, with a device for each stage, and run nothing");
+  flags.value("--device-count", "N", count(config.device_count),
+              "For the stages and replicas to share [as --devices lists; under auto, 64]");
   flags.value("--link-bandwidth", "RATE", store(config.link_bandwidth, parse_bandwidth),
               "Between stages, such as 25GB/s or 100Gbit/s [as profiled]");
   flags.value("--link-latency", "TIME", store(config.link_latency, parse_duration),
@@ -249,6 +273,7 @@ void declare_flags(CLI::App& app, Program program, Config& config) {
   if (program == Program::balance) {
     add_prediction_flags({app, "Hardware that is not here"}, config);
   }
+  add_process_flags({app, "Under torchrun, mpirun or srun"}, config);
   add_output_flags({app, "Output"}, config, program);
 }
 

@@ -23,6 +23,7 @@ Json common_flags_json(const Config& config) {
   json["seed"] = config.seed;
   json["schedule"] = config.schedule();
   json["stages"] = config.auto_stages ? Json("auto") : or_null(config.stages);
+  json["replicas"] = config.auto_replicas ? Json("auto") : or_null(config.replicas);
   json["balance"] = config.equal_balance ? Json("equal") : list_or_null(config.balance);
   json["devices"] = list_or_null(config.devices);
   json["plan"] = or_null(config.plan.string());
@@ -45,6 +46,8 @@ Json common_flags_json(const Config& config) {
   json["momentum"] = or_null(config.momentum);
   json["weight_decay"] = or_null(config.weight_decay);
   json["clip_norm"] = or_null(config.clip_norm);
+  json["timeout"] = or_null(config.timeout);
+  json["alone"] = config.alone;
   json["out"] = or_null(config.out.string());
   json["overwrite"] = config.overwrite;
   json["trace"] = config.trace;
@@ -114,6 +117,7 @@ Json timing_flags_json(const Config& config) {
   json["seconds"] = config.seconds;
   json["max_in_flight"] = or_null(config.max_in_flight);
   json["profile"] = or_null(config.profile.string());
+  json["device_count"] = or_null(config.device_count);
   json["link_bandwidth"] = or_null(config.link_bandwidth);
   json["link_latency"] = or_null(config.link_latency);
   return json;

@@ -5,6 +5,7 @@
 
 #include "experiments/output/json.h"
 #include "experiments/schedules.h"
+#include "experiments/training/pipeline_options.h"
 
 namespace millrace::experiments {
 namespace {
@@ -20,6 +21,8 @@ Json run_json(const Summary& summary) {
   json["schedule"] = summary.schedule;
   json["recompute"] = summary.recompute;
   json["stages"] = summary.plan.stages();
+  json["replicas"] = summary.plan.replicas;
+  json["processes"] = processes_of(summary.config, summary.plan);
   json["balance"] = summary.plan.balance;
   json["microbatches"] = summary.microbatches;
   json["devices"] = summary.plan.devices;

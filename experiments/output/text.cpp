@@ -7,23 +7,50 @@
 
 #include <algorithm>
 #include <optional>
+#include <set>
 #include <string_view>
 #include <vector>
 
 #include "experiments/cli/console.h"
 #include "experiments/datasets/dataset.h"
+#include "experiments/training/pipeline_options.h"
 #include "runtime/engine/setup.h"
+#include "runtime/ranks/world.h"
 
 namespace millrace::experiments {
 namespace {
 
-std::string describe_pieces(const Plan& plan) {
+/// Where a plan's workers are, and their threads.
+Setup setup_of(const Config& config, const Plan& plan) {
+  Options options = rank_options(config);
+  options.schedule = "interleaved";  // It takes any plan.
+  options.microbatches = plan.replicas;
+  options.threads = config.threads.value_or(0);
+  return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend());
+}
+
+std::string describe_processes(const Config& config, const Setup& setup) {
+  const World* const world = world_of(rank_options(config));
+  if (world == nullptr) {
+    return "";
+  }
+  std::set<std::string> hosts;
+  for (const int rank : setup.ranks) {
+    hosts.insert(world->roster()[rank].host);
+  }
+  return fmt::format(", in {} of {} processes on {}", setup.processes(), world->size(),
+                     counted(std::ssize(hosts), "host"));
+}
+
+std::string describe_pieces(const Plan& plan, const Setup& setup) {
   std::string text;
   std::size_t first = 0;
   for (std::size_t piece = 0; piece < plan.balance.size(); ++piece) {
     const std::size_t stage = piece % plan.stages();
     const std::size_t last = first + plan.balance[piece] - 1;
-    text += fmt::format("\n  stage {} on {}: ", stage, plan.devices.at(stage));
+    text +=
+        fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
+                    setup.processes() > 1 ? fmt::format(" of rank {}", setup.ranks[stage]) : "");
     text += first == last
                 ? fmt::format("layer {}", plan.layers.at(first))
                 : fmt::format("layers {} to {}", plan.layers.at(first), plan.layers.at(last));
@@ -72,16 +99,19 @@ std::string counted(std::int64_t count, std::string_view noun) {
 }
 
 std::string describe_devices(const Config& config, const Plan& plan) {
-  std::vector<std::string> devices = plan.devices;
-  devices.erase(std::unique(devices.begin(), devices.end()), devices.end());
+  std::vector<std::string> devices;
+  std::ranges::copy_if(plan.devices, std::back_inserter(devices), [&](const std::string& device) {
+    return std::ranges::count(devices, device) == 0;
+  });
   std::string text = fmt::format("{}", fmt::join(devices, ", "));
-  if (text == "cpu") {
-    const SystemInfo system = system_info();
-    const int threads = std::max(1, config.threads.value_or(system.cpu_threads) / plan.stages());
-    text += fmt::format(", {} a stage", counted(threads, "thread"));
-    if (config.devices.empty() && system.gpus == 0) {
-      text += fmt::format(" (no GPU: {})", system.why_no_gpus);
-    }
+  const Setup setup = setup_of(config, plan);
+  if (text != "cpu") {
+    return text + describe_processes(config, setup);
+  }
+  text += fmt::format(", {} a stage{}", counted(setup.threads_per_cpu_stage, "thread"),
+                      describe_processes(config, setup));
+  if (const SystemInfo system = system_info(); config.devices.empty() && system.gpus == 0) {
+    text += fmt::format(" (no GPU: {})", system.why_no_gpus);
   }
   return text;
 }
@@ -92,6 +122,9 @@ std::string describe_schedule(const Options& options, const Plan& plan) {
                   counted(plan.stages(), "stage"));
   if (options.schedule == "interleaved") {
     text += fmt::format(" of {}", counted(plan.chunks, "chunk"));
+  }
+  if (plan.replicas > 1) {
+    text += fmt::format(", {} replicas", plan.replicas);
   }
   if (const int microbatches = default_microbatches(options); microbatches > 1) {
     text += fmt::format(", {} micro-batches", microbatches);
@@ -109,7 +142,7 @@ std::string describe_schedule(const Options& options, const Plan& plan) {
 std::string describe_placement(const Config& config, const Plan& plan) {
   return fmt::format("devices   {}\ncut       {}{}", describe_devices(config, plan),
                      fmt::join(plan.balance, ","),
-                     plan.balance.size() > 1 ? describe_pieces(plan) : "");
+                     plan.balance.size() > 1 ? describe_pieces(plan, setup_of(config, plan)) : "");
 }
 
 std::string describe_plan(const Config& config, const Options& options, const Plan& plan) {

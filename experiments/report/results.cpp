@@ -41,8 +41,11 @@ std::vector<StageFigures> stages_of(const Document& summary) {
   std::vector<StageFigures> stages;
   const Document& devices = member(summary, "devices");
   const Document& per_stage = member(summary, "per_stage");
-  for (std::size_t stage = 0; stage < std::max(items(devices).size(), items(per_stage).size());
-       ++stage) {
+  // The devices are listed replica by replica.
+  const double replicas = number_at(summary, "replicas");
+  const auto in_one = static_cast<std::size_t>(static_cast<double>(items(devices).size()) /
+                                               (replicas > 1 ? replicas : 1));
+  for (std::size_t stage = 0; stage < std::max(in_one, items(per_stage).size()); ++stage) {
     const Document& figures = item(per_stage, stage);
     stages.push_back({.device = text_of(item(devices, stage)),
                       .predicted = number_at(figures, "predicted_step_ms") / 1000,

@@ -154,6 +154,7 @@ std::string to_json(const Config& config, const BalanceStudy& study) {
   json["advised_microbatches"] =
       planning.plan.advised_microbatches > 0 ? Json(planning.plan.advised_microbatches) : Json();
   json["stages"] = planning.plan.stages();
+  json["replicas"] = planning.plan.replicas;
   json["balance"] = planning.plan.balance;
   json["devices"] = planning.plan.devices;
   json["predicted_step_ms"] = milliseconds_json(planning.forecast.step_seconds);

@@ -6,6 +6,7 @@
 
 #include <chrono>
 
+#include "experiments/ranks/errands.h"
 #include "experiments/training/pipeline_options.h"
 #include "partition/measure/peak_memory.h"
 #include "partition/solve/strategies.h"
@@ -97,7 +98,12 @@ double BalanceStudy::slowdown(const Entry& entry) const {
 
 BalanceStudy plan_study(const Workload& workload) {
   return study_of(workload.saved_plan(), [&] {
-    return plan_model(workload.subject(), workload.options(), Purpose::report);
+    Planning planning;
+    plan_on_all_ranks(workload.model(), workload.subject(), workload.options(), [&] {
+      planning = plan_model(workload.subject(), workload.options(), Purpose::report);
+      return planning.plan;
+    });
+    return planning;
   });
 }
 
@@ -109,16 +115,21 @@ void measure_study(const Workload& workload, const RaceRules& rules, BalanceStud
       cuts.push_back(entry.balance);
     }
   }
-  std::vector<Lane> lanes = race(subject, study.planning, cuts, rules);
+  const Planning& planning = study.planning;
+  std::vector<Lane> lanes;
+  plan_on_all_ranks(workload.model(), subject, planning.options, [&] {
+    lanes = race(subject, planning, cuts, rules);
+    Rehearsal rehearsal(subject.layers, subject.sample, planning.plan, planning.options,
+                        subject.backend);
+    study.measured_bytes = measure_peak_memory(rehearsal, subject.backend);
+    return planning.plan;
+  });
   auto lane = lanes.begin();
   for (BalanceStudy::Entry& entry : study.entries) {
     if (entry.forecast.fits) {
       entry.measured = std::move(*lane++);
     }
   }
-  Rehearsal rehearsal(subject.layers, subject.sample, study.planning.plan, study.planning.options,
-                      subject.backend);
-  study.measured_bytes = measure_peak_memory(rehearsal, subject.backend);
 }
 
 BalanceStudy predict_study(const Config& config) {
@@ -132,12 +143,12 @@ BalanceStudy predict_study(const Config& config) {
     require_same_model(*plan, profile.layer_names(), profile.parameter_counts());
     options = following(*plan, options, config);
   }
-  const Hypothesis hypothesis{.devices = config.devices,
-                              .link_latency = config.link_latency,
-                              .link_bandwidth = config.link_bandwidth,
-                              .batch_size = config.given.contains("--batch-size")
-                                                ? static_cast<int>(config.batch_size)
-                                                : 0};
+  const Hypothesis hypothesis{
+      .devices = config.devices,
+      .link_latency = config.link_latency,
+      .link_bandwidth = config.link_bandwidth,
+      .batch_size = config.given.contains("--batch-size") ? static_cast<int>(config.batch_size) : 0,
+      .device_count = config.device_count.value_or(0)};
   return study_of(plan, [&] { return plan_hypothesis(profile, options, hypothesis); });
 }
 

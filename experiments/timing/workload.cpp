@@ -2,8 +2,6 @@
 
 #include <millrace/error.h>
 
-#include <ATen/ops/cross_entropy_loss.h>
-#include <ATen/ops/mse_loss.h>
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 #include <fmt/format.h>
@@ -18,10 +16,6 @@
 
 namespace millrace::experiments {
 namespace {
-
-bool is_built_in(const std::string& model) {
-  return std::ranges::count(models::names(), model) > 0;
-}
 
 models::Shape shape_of(const Config& config) {
   models::Shape shape{
@@ -67,19 +61,11 @@ at::Tensor random_input(const Config& config, const models::Shape& shape, at::Sc
   }
 }
 
-/// For a model whose output is not known in advance: cross-entropy if that could be scores, else
-/// the squared distance from a number between 0 and 1 for each sample.
-Loss any_loss(std::int64_t classes, bool may_classify) {
-  return [=](const Value& outputs, const at::Tensor& labels) {
-    const at::Tensor& output = outputs.tensors().front();
-    if (may_classify && output.dim() == 2 && output.size(1) > 1) {
-      return at::cross_entropy_loss(output, labels.remainder(output.size(1)));
-    }
-    std::vector<std::int64_t> column(std::max<std::int64_t>(output.dim(), 1), 1);
-    column.front() = -1;
-    const at::Tensor wanted = labels.to(output.scalar_type()).add(0.5).div(classes);
-    return at::mse_loss(output, wanted.view(column).expand_as(output));
-  };
+LossKind loss_for(const std::string& model) {
+  if (models::is_classifier(model)) {
+    return LossKind::cross_entropy;
+  }
+  return is_built_in(model) ? LossKind::distance_from_label : LossKind::whichever_fits;
 }
 
 }  // namespace
@@ -88,7 +74,7 @@ Workload::Workload(const Config& config)
     : config_(config), saved_plan_(read_plan(config)), shape_(shape_of(config)) {
   const at::ScalarType dtype = config.dtype == "float64" ? at::kDouble : at::kFloat;
   set_tf32(config.tf32);
-  model_ = make_model(config.model, shape_, config.seed, dtype);
+  model_ = make_model({config.model, shape_, dtype, loss_for(config.model)}, config.seed);
   std::ranges::for_each(model_.warnings, print_warning);
   layers_ = flatten(net());
   if (saved_plan_) {
@@ -114,14 +100,10 @@ Options Workload::options(std::optional<int> stages) const {
     config.lr = models::kTimingLearningRate;
   }
   Options options = pipeline_options(config, static_cast<int>(layers_.size()));
-  if (config.mode == "infer") {
-    options.loss = {};
-  } else if (!models::is_classifier(config.model)) {
-    options.loss = any_loss(shape_.classes, !is_built_in(config.model));
-  }
+  options.loss = config.mode == "infer" ? Loss() : model_.loss();
   if (saved_plan_) {
     options = following(*saved_plan_, options, config);
-    options.devices = options.devices.empty() ? saved_plan_->devices : options.devices;
+    options.devices = devices_under(*saved_plan_, options);
   }
   return options;
 }

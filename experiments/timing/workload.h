@@ -19,6 +19,7 @@ class Workload {
   explicit Workload(const Config& config);
 
   [[nodiscard]] const torch::nn::Sequential& net() const { return *model_.net; }
+  [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Batch& sample() const { return sample_; }
   [[nodiscard]] Subject subject() const { return {layers_, sample_, system_backend()}; }
   /// Another target for the sample. A memorised batch would give denormal gradients, which are

@@ -13,6 +13,7 @@
 #include "experiments/output/report_files.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/schedules.h"
+#include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
 #include "runtime/checkpoint/store.h"
 #include "runtime/engine/setup.h"
@@ -42,6 +43,8 @@ Config config_for(const std::string& schedule, Config config,
     config.microbatches.reset();
     config.max_microbatch_size.reset();
     config.clip_norm.reset();
+    config.replicas = 1;
+    config.auto_replicas = false;
   }
   if (is_for_others(is_interleaved)) {
     config.chunks.reset();
@@ -58,7 +61,9 @@ Config config_for(const std::string& schedule, Config config,
 Config baseline_config(Config config, const Plan& pipelined) {
   config = config_for("sequential", std::move(config), {});
   config.stages = 1;
-  config.auto_stages = false;
+  config.is_baseline = true;
+  config.replicas.reset();
+  config.auto_stages = config.auto_replicas = false;
   config.balance.clear();
   config.equal_balance = false;
   config.plan.clear();
@@ -69,7 +74,8 @@ Config baseline_config(Config config, const Plan& pipelined) {
   const SystemInfo system = system_info();
   if (config.threads) {
     // Each stage has a thread however few are asked for, and the race is for the same cores.
-    config.threads = std::max(*config.threads, std::min(pipelined.stages(), system.cpu_threads));
+    config.threads = std::max(
+        *config.threads, std::min(pipelined.stages() * pipelined.replicas, system.cpu_threads));
   }
   if (!config.devices.empty() || system.gpus > 0) {
     config.devices = {pipelined.devices.front()};
@@ -119,7 +125,7 @@ Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, C
   }
   config.stages = previous.plan.stages();
   config.auto_stages = false;
-  config.devices = previous.plan.devices;
+  config.devices = devices_under(previous.plan, pipeline_options(config, 0));
   config.balance.clear();
   config.plan.clear();
   return plan_run(experiment, config, std::nullopt);

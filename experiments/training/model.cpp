@@ -29,14 +29,13 @@ bool names_a_file(const std::filesystem::path& name) {
 }
 
 ScriptModel build(const std::string& name, const models::Shape& shape) {
-  const std::vector<std::string> built_in = models::names();
-  if (std::ranges::count(built_in, name) > 0) {
+  if (is_built_in(name)) {
     return {.net = models::make(name, shape), .warnings = {}};
   }
   if (!names_a_file(name)) {
     throw InvalidArgument(
         fmt::format("--model cannot be '{}'; give a TorchScript file or one of {}", name,
-                    fmt::join(built_in, ", ")));
+                    fmt::join(models::names(), ", ")));
   }
   return load_script(name);
 }
@@ -50,12 +49,16 @@ void set_tf32(const std::string& on_or_off) {
   }
 }
 
-Model make_model(const std::string& name, const models::Shape& shape, std::uint64_t seed,
-                 at::ScalarType dtype) {
+bool is_built_in(const std::string& model) {
+  return std::ranges::count(models::names(), model) > 0;
+}
+
+Model make_model(const ModelSpec& spec, std::uint64_t seed) {
   seed_weights(seed);
-  auto [net, warnings] = build(name, shape);
+  auto [net, warnings] = build(spec.name, spec.shape);
   Model model{.net = std::make_shared<const torch::nn::Sequential>(net),
-              .warnings = std::move(warnings)};
+              .warnings = std::move(warnings),
+              .spec = spec};
 
   std::unordered_set<const void*> counted;  // A tied parameter has several names.
   for (const auto& parameter : net->named_parameters()) {
@@ -69,8 +72,8 @@ Model make_model(const std::string& name, const models::Shape& shape, std::uint6
   }
   // Module::to would also convert integer buffers, such as batch norm's counter.
   for (const auto& [key, tensor] : model.state) {
-    if (tensor.is_floating_point() && tensor.scalar_type() != dtype) {
-      tensor.set_data(tensor.detach().to(dtype));
+    if (tensor.is_floating_point() && tensor.scalar_type() != spec.dtype) {
+      tensor.set_data(tensor.detach().to(spec.dtype));
     }
   }
   return model;

@@ -8,11 +8,21 @@
 #include <string>
 #include <vector>
 
+#include "experiments/training/losses.h"
 #include "models/registry.h"
 
 namespace millrace::experiments {
 
 using NamedTensors = std::map<std::string, at::Tensor>;
+
+/// All that another process needs to build the same network, but for its weights.
+struct ModelSpec {
+  /// Of a built-in model, or of a TorchScript file.
+  std::string name{};
+  models::Shape shape{};
+  at::ScalarType dtype = at::kFloat;
+  LossKind loss = LossKind::cross_entropy;
+};
 
 /// A network, held so that its users need not compile libtorch's module headers.
 struct Model {
@@ -21,14 +31,18 @@ struct Model {
   NamedTensors state{};
   std::int64_t parameter_count = 0;
   std::vector<std::string> warnings{};
+  ModelSpec spec{};
+
+  [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
 };
 
 /// Applies `--tf32`, which libtorch keeps for the whole process.
 void set_tf32(const std::string& on_or_off);
 
-/// Builds the built-in model `name`, with weights drawn from `seed`, or loads the TorchScript file
-/// of that name. Throws InvalidArgument.
-Model make_model(const std::string& name, const models::Shape& shape, std::uint64_t seed,
-                 at::ScalarType dtype);
+bool is_built_in(const std::string& model);
+
+/// Builds a built-in model, with weights drawn from `seed`, or loads the file. Throws
+/// InvalidArgument.
+Model make_model(const ModelSpec& spec, std::uint64_t seed);
 
 }  // namespace millrace::experiments

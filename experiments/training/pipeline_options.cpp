@@ -1,11 +1,13 @@
 #include "experiments/training/pipeline_options.h"
 
 #include <millrace/error.h>
+#include <millrace/system.h>
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
@@ -80,13 +82,31 @@ Options pipeline_options(const Config& config, int layers) {
       .memory_limit = config.memory_limit.value_or(0),
       .trace = config.trace,
       .cuda_graphs = config.cuda_graphs == "on",
-      .own_kernels = config.kernels == "own"};
+      .own_kernels = config.kernels == "own",
+      .replicas = config.replicas.value_or(0),
+      .auto_replicas = config.auto_replicas,
+      .alone = config.alone,
+      .timeout = rank_options(config).timeout};
   // With too few layers the balance stays empty, and the library explains.
   const std::int64_t pieces = std::int64_t{options.stages} * default_chunks(options);
   if (config.equal_balance && pieces >= 1 && pieces <= layers) {
     options.balance = equal_balance(layers, static_cast<int>(pieces));
   }
   return options;
+}
+
+Options rank_options(const Config& config) {
+  Options options{.alone = config.alone};
+  if (config.timeout) {
+    options.timeout = std::chrono::milliseconds(std::llround(1000 * *config.timeout));
+  }
+  return options;
+}
+
+int process_count(const Config& config) { return config.alone ? 1 : rank_count(); }
+
+int processes_of(const Config& config, const Plan& plan) {
+  return std::min(process_count(config), plan.stages() * plan.replicas);
 }
 
 std::optional<Plan> read_plan(const Config& config) {
@@ -115,7 +135,8 @@ Options following(const Plan& plan, Options options, const Config& config) {
   }
   options.balance = plan.balance;
   options.chunks = plan.chunks;
-  options.auto_stages = false;
+  options.auto_stages = options.auto_replicas = false;
+  options.replicas = options.replicas > 0 ? options.replicas : plan.replicas;
   if (options.layout == Layout::automatic) {
     options.layout = plan.channels_last ? Layout::channels_last : Layout::contiguous;
   }

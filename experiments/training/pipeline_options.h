@@ -16,12 +16,18 @@ std::optional<int> microbatches_of(const Config& config);
 /// checks the values. The loss is cross-entropy, and the rate is constant.
 Options pipeline_options(const Config& config, int layers);
 
+/// Just those for `world_of`.
+Options rank_options(const Config& config);
+/// Those that were started, and those of them that the plan has a stage for.
+int process_count(const Config& config);
+int processes_of(const Config& config, const Plan& plan);
+
 /// From `--plan`, if given. Throws InvalidArgument.
 std::optional<Plan> read_plan(const Config& config);
 
 /// Options with which `balance()` keeps to the plan. Its cut is binding, and so is a schedule that
-/// it chose, unless `--schedule` names another; `--layout` and `--devices` win over its own. Throws
-/// InvalidArgument if `--balance` disagrees.
+/// it chose, unless `--schedule` names another; `--layout`, `--devices` and `--replicas` win over
+/// its own. Throws InvalidArgument if `--balance` disagrees.
 Options following(const Plan& plan, Options options, const Config& config);
 
 }  // namespace millrace::experiments

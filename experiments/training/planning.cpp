@@ -11,6 +11,8 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/output/run_folder.h"
+#include "experiments/output/text.h"
+#include "experiments/ranks/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/lr_schedule.h"
 #include "experiments/training/pipeline_options.h"
@@ -24,7 +26,7 @@ namespace {
 
 /// Returns the plan with its devices and layers filled in.
 Plan try_evaluating(const Experiment& experiment, const Model& model, const Job& job) {
-  Pipeline pipeline(*model.net, job.plan, job.options);
+  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, job.options);
   try_testing(pipeline, experiment.task(), test_batch_size(job.config));
   return pipeline.plan();
 }
@@ -33,7 +35,7 @@ Plan try_evaluating(const Experiment& experiment, const Model& model, const Job&
 Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& model,
                 const Options& options) {
   try {
-    return balance(*model.net, experiment.task().rows(Split::train, 0, rows), options);
+    return balance_on_all_ranks(model, experiment.task().rows(Split::train, 0, rows), options);
   } catch (const DoesNotFit&) {
     throw;
   } catch (const InvalidArgument& error) {
@@ -52,6 +54,21 @@ Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& mo
   }
 }
 
+void require_work_for_all(const Config& config, const Options& options, int layers) {
+  const int processes = process_count(config);
+  if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
+    return;
+  }
+  const Setup setup = variants_of(options, {}, layers, system_backend()).front().setup;
+  if (setup.processes() < processes) {
+    throw InvalidArgument(fmt::format(
+        "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
+        "With --alone each makes a run of its own",
+        processes, counted(setup.stages(), "stage"),
+        setup.replicas > 1 ? fmt::format(" in {} replicas", setup.replicas) : ""));
+  }
+}
+
 /// Takes the `given` plan or makes one.
 Job plan_with(const Experiment& experiment, const Config& config,
               const std::optional<Plan>& given) {
@@ -61,8 +78,11 @@ Job plan_with(const Experiment& experiment, const Config& config,
   const Model model = experiment.task().fresh_model();
   Job job{.config = config,
           .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
-  job.options.loss = experiment.task().loss();
+  job.options.loss = model.loss();
   job.options.lr_schedule = make_lr_schedule(config, experiment.stream(), experiment.steps());
+
+  require_work_for_all(config, given ? following(*given, job.options, config) : job.options,
+                       static_cast<int>(layer_names(*model.net).size()));
 
   std::vector<std::int64_t> untried = experiment.stream().batch_sizes(experiment.steps());
   if (given) {
@@ -79,8 +99,8 @@ Job plan_with(const Experiment& experiment, const Config& config,
   }
   if (!given || job.options.schedule == kAutoSchedule) {
     Options options = job.options;
-    if (given && options.devices.empty()) {
-      options.devices = given->devices;
+    if (given) {
+      options.devices = devices_under(*given, options);
     }
     job.plan = balance_on(untried.front(), experiment, model, options);
     job.options = as_planned(job.options, job.plan);
@@ -92,6 +112,8 @@ Job plan_with(const Experiment& experiment, const Config& config,
   Options trial = job.options;
   trial.balance = job.plan.balance;
   trial.chunks = job.plan.chunks;
+  trial.replicas = job.plan.replicas;
+  trial.auto_replicas = false;
   trial.devices = job.plan.devices;
   trial.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
   for (const std::int64_t rows : untried) {
@@ -109,7 +131,8 @@ bool still_fits(const Plan& plan, const Config& config) try {
   }
   const Options options = following(plan, asked, config);
   const Plan cut{.balance = plan.balance, .chunks = plan.chunks};
-  return default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
+  return std::ssize(plan.devices) >= process_count(config) &&
+         default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
          resolve(options, cut, layers, system_backend()).device_names() == plan.devices;
 } catch (const InvalidArgument&) {
   return false;

@@ -37,10 +37,10 @@ std::string describe_init(const Config& config, const Preprocessing& preprocessi
 
 TrainingFlags flags_before_planning(const Experiment& experiment, const Config& config) {
   const Corpus& data = experiment.data();
-  const bool is_built_in = std::ranges::count(models::names(), config.model) > 0;
+
   const Options options = pipeline_options(config, 0);
   return {
-      {"--model", is_built_in ? config.model : identify(config.model)},
+      {"--model", is_built_in(config.model) ? config.model : identify(config.model)},
       {"--init", describe_init(config, experiment.task().preprocessing())},
       {"--dtype", config.dtype},
       // Generated pixels may differ in their last bit between maths libraries.

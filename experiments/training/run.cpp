@@ -13,6 +13,7 @@
 #include "experiments/output/report_files.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/ranks/errands.h"
 #include "experiments/training/loop.h"
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
@@ -35,7 +36,7 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
   if (!job.config.trace) {
     options.trace_limit = timeline_events(job.plan, summary.microbatches);
   }
-  Pipeline pipeline(*model.net, job.plan, options);
+  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
   if (job.resumed) {
     pipeline.load(folder / kCheckpointFolder);
   }

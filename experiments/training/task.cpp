@@ -45,7 +45,9 @@ Task::Task(const Config& config, bool test_only, const io::TensorFile& init)
 
 Model Task::fresh_model() const {
   Model model =
-      make_model(config_.model, data_.shape_for(config_.model), config_.seed, preprocessing_.dtype);
+      make_model({config_.model, data_.shape_for(config_.model), preprocessing_.dtype,
+                  data_.classes() > 0 ? LossKind::cross_entropy : LossKind::squared_error},
+                 config_.seed);
   for (const auto& [name, tensor] : initial_weights_) {
     model.state.at(name).detach().copy_(tensor);
   }

@@ -1,7 +1,5 @@
 #pragma once
 
-#include <millrace/loss.h>
-
 #include <cstdint>
 #include <string>
 
@@ -20,9 +18,6 @@ class Task {
 
   [[nodiscard]] const Corpus& data() const { return data_; }
   [[nodiscard]] const Preprocessing& preprocessing() const { return preprocessing_; }
-  [[nodiscard]] const Loss& loss() const {
-    return data_.classes() > 0 ? cross_entropy : mean_squared_error;
-  }
 
   /// A new copy of the model, on the CPU, with the starting weights.
   [[nodiscard]] Model fresh_model() const;
