@@ -9,11 +9,19 @@ add_library(millrace_test_main STATIC "${CMAKE_CURRENT_LIST_DIR}/test_main.cpp")
 target_compile_options(millrace_test_main PRIVATE ${MILLRACE_WARNINGS})
 target_link_libraries(millrace_test_main PUBLIC GTest::gmock GTest::gtest)
 
-# millrace_add_tests(<name> SOURCES <files> [DEPENDS <targets>] [LABELS <labels>] [WITH_VERSION])
+# A run of those cases of a GoogleTest program that match the filter.
+function(millrace_add_test_run name program filter)
+  add_test(NAME ${name} COMMAND ${program} "--gtest_filter=${filter}"
+    "--gtest_output=xml:${MILLRACE_TEST_RESULTS}/${name}.xml")
+  set_tests_properties(${name} PROPERTIES TIMEOUT ${MILLRACE_TEST_TIMEOUT} SKIP_RETURN_CODE 77)
+endfunction()
+
+# millrace_add_tests(<name> SOURCES <files> [DEPENDS <targets>] [LABELS <labels>] [WITH_VERSION]
+#                    [EXCEPT <filter of the cases that have a run of their own>])
 #
 # A GoogleTest program in <build>/bin, with main() and GoogleMock supplied.
 function(millrace_add_tests name)
-  cmake_parse_arguments(PARSE_ARGV 1 arg "WITH_VERSION" "" "SOURCES;DEPENDS;LABELS")
+  cmake_parse_arguments(PARSE_ARGV 1 arg "WITH_VERSION" "EXCEPT" "SOURCES;DEPENDS;LABELS")
   if(arg_WITH_VERSION)
     list(APPEND arg_UNPARSED_ARGUMENTS WITH_VERSION)
   endif()
@@ -21,9 +29,8 @@ function(millrace_add_tests name)
     SOURCES ${arg_SOURCES} DEPENDS ${arg_DEPENDS} millrace_test_main)
   # Optimising a test's own code costs far more time than it saves.
   target_compile_options(${name} PRIVATE -O0)
-  add_test(NAME ${name} COMMAND ${name} "--gtest_output=xml:${MILLRACE_TEST_RESULTS}/${name}.xml")
-  set_tests_properties(${name} PROPERTIES
-    TIMEOUT ${MILLRACE_TEST_TIMEOUT} LABELS "${arg_LABELS}" SKIP_RETURN_CODE 77)
+  millrace_add_test_run(${name} ${name} "*-${arg_EXCEPT}")
+  set_tests_properties(${name} PROPERTIES LABELS "${arg_LABELS}")
 endfunction()
 
 # millrace_add_python_test(<name> SCRIPT <file or folder>)

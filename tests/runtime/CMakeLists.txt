@@ -8,13 +8,24 @@ millrace_add_tests(millrace-runtime-tests
     failures_test.cpp
     graphs_test.cpp
     kernels_test.cpp
+    launch_test.cpp
     memory_test.cpp
     modules_test.cpp
     pipeline_test.cpp
     plan_test.cpp
     property_test.cpp
+    ranks_test.cpp
+    replicas_test.cpp
     rules_test.cpp
     schedule_test.cpp
     trace_test.cpp
-  DEPENDS millrace_test_support)
+  DEPENDS millrace_test_support
+  EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
+
+set(across_processes Ranks.* */Replicas.* */Crossing.* Property.* */Rule.HoldsAtEveryCut*
+  */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch* */Rule.HoldsWithEachStageFrozen*
+  */Accumulation.Clips* */Accumulation.SumsATied* */Accumulation.TrainsOneModule*)
+list(JOIN across_processes : across_processes)
+millrace_add_test_run(runtime-tests-in-three-processes millrace-runtime-tests "${across_processes}")
+set_tests_properties(runtime-tests-in-three-processes PROPERTIES ENVIRONMENT MILLRACE_TEST_RANKS=3)

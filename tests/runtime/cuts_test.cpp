@@ -5,9 +5,9 @@
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
 
-#include "runtime/engine/engine.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
+#include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 
 namespace millrace::test {
@@ -34,9 +34,10 @@ class Crossing : public PerSchedule {
     Options on_gpus = options_;
     on_gpus.devices = {"cuda"};
     Audit audit({.gpus = layers});
-    Engine engine(flatten(net), plan_for(on_gpus, balance), on_gpus, audit);
-    train(engine, stream);
-    EXPECT_TRUE(near(net.state(), plain.state()));
+    lead_or_follow(net, plan_for(on_gpus, balance), on_gpus, audit, [&](Engine& engine) {
+      train(engine, stream);
+      EXPECT_TRUE(near(net.state(), plain.state()));
+    });
     EXPECT_THAT(Audit::findings(), testing::IsEmpty());
   }
 

@@ -90,9 +90,9 @@ TEST(Property, EveryScheduleFollowsItsRule) {
     for (int& count : rows) {
       count = dice.one_in(4) ? dice.between(1, 9) : usual_rows;
     }
-    ASSERT_TRUE(follows_its_rule(make, random_balance(dice, layers, stages * options.chunks),
-                                 options, image_batches(rows)))
-        << "seed " << seed;
+    const std::vector<int> balance = random_balance(dice, layers, stages * options.chunks);
+    options.replicas = dice.one_in(2) ? dice.between(1, std::min(options.microbatches, 3)) : 1;
+    ASSERT_TRUE(follows_its_rule(make, balance, options, image_batches(rows))) << "seed " << seed;
   }
 }
 

@@ -45,6 +45,10 @@ TEST(Checker, PassesExactSchedulesOfAnyShape) {
           const std::vector<Call> calls{{Call::Kind::train, pieces}, {Call::Kind::infer, pieces}};
           ASSERT_EQ(check(*schedule, {stages, chunks}, calls), std::nullopt)
               << schedule->name << ": " << stages << " x " << chunks << ", " << pieces;
+          ASSERT_EQ(check(*schedule, {.stages = stages, .chunks_per_stage = chunks, .replicas = 3},
+                          calls),
+                    std::nullopt)
+              << schedule->name << ": " << stages << " x " << chunks << ", " << pieces;
         }
       }
     }
@@ -58,7 +62,8 @@ TEST(Checker, PassesEveryScheduleOnRandomTiesAndCalls) {
     for (int trial = 0; trial < 40; ++trial) {
       Topology topology{.stages = 1 + below(6),
                         .chunks_per_stage = schedule == &kInterleaved ? 1 + below(3) : 1,
-                        .clips = schedule->exact && below(2) == 0};
+                        .clips = schedule->exact && below(2) == 0,
+                        .replicas = schedule->exact ? 1 + below(4) : 1};
       for (int borrower = 1; schedule->exact && borrower < topology.chunks(); ++borrower) {
         if (below(3) == 0) {
           topology.ties.push_back({below(borrower), borrower});
@@ -100,6 +105,20 @@ void send_too_early(Round& round) { std::swap(round[0][0], round[0][1]); }
 void use_too_early(Round& round) { std::swap(round[1][0], round[1][1]); }
 void forget_the_update(Round& round) { round[1].pop_back(); }
 void update_too_early(Round& round) { std::swap(round[0].back(), round[0].end()[-2]); }
+
+TEST(Checker, FindsReplicasThatWaitForEachOther) {
+  Schedule broken = kOneFOneB;
+  broken.train = [](const Topology& topology, std::int64_t batch, int microbatches) {
+    Round round = kOneFOneB.train(topology, batch, microbatches);
+    if (microbatches == 1) {
+      std::erase_if(round[1], [](const Action& action) { return action.op == Op::reduce; });
+    }
+    return round;
+  };
+  EXPECT_THAT(
+      check(broken, {.stages = 2, .replicas = 2}, std::vector<Call>{{Call::Kind::train, 3}}),
+      Optional(HasSubstr("deadlock")));
+}
 
 TEST(Checker, NamesWhatIsWrong) {
   EXPECT_THAT(verdict<send_before_receiving>(), Optional(HasSubstr("deadlock")));

@@ -10,6 +10,7 @@
 #include <random>
 #include <thread>
 
+#include "runtime/ranks/gloo.h"
 #include "tests/support/recording.h"
 
 namespace millrace::test {
@@ -207,6 +208,44 @@ class AuditWire final : public Wire {
   void abort() noexcept override {}
 };
 
+/// Gloo in NCCL's place, as work of the calling thread's stream.
+class AuditCircle final : public Circle {
+ public:
+  explicit AuditCircle(const Meeting& meeting)
+      : ranks_(meeting.ranks), gloo_(Gloo(find_launch()).connect(meeting)) {}
+
+  void exchange(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) override {
+    note({ranks_, sends.size(), receives.size()});
+    for (const at::Tensor& tensor : sends) {
+      note_use(tensor, current, /*writes=*/false, "a send");
+    }
+    for (const at::Tensor& tensor : receives) {
+      note_use(tensor, current, /*writes=*/true, "a receive");
+    }
+    gloo_->exchange(sends, receives);
+  }
+
+  void all_reduce(const at::Tensor& tensor) override {
+    note({ranks_});
+    note_use(tensor, current, /*writes=*/true, "an all-reduce");
+    const c10::impl::ExcludeDispatchKeyGuard not_on_gloos_thread(kKey);
+    gloo_->all_reduce(tensor);
+  }
+
+  void close() noexcept override { gloo_->close(); }
+
+ private:
+  static void note(const Audit::Crossing& crossing) {
+    with_record([&](Record& r) {
+      r.wire_threads.insert(std::this_thread::get_id());
+      r.counts.crossings.push_back(crossing);
+    });
+  }
+
+  std::vector<int> ranks_;
+  std::unique_ptr<Circle> gloo_;
+};
+
 void on_allocate(const void* memory, std::size_t /*bytes*/) {
   with_record([&](Record& r) { r.detector.allocate(memory, current); });
 }
@@ -271,6 +310,10 @@ std::unique_ptr<Stream> Audit::current_stream(at::Device device) {
 
 std::unique_ptr<Wire> Audit::connect(at::Device /*from*/, at::Device /*to*/) {
   return std::make_unique<AuditWire>();
+}
+
+std::unique_ptr<Circle> Audit::join(const Meeting& meeting) {
+  return std::make_unique<AuditCircle>(meeting);
 }
 
 at::Tensor Audit::pinned_like(const at::Tensor& tensor, at::MemoryFormat format) {

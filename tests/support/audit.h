@@ -38,12 +38,23 @@ class Audit final : public Backend {
     std::vector<DeviceInfo> gpu_kinds{};
   };
 
+  /// A transfer between the GPUs of several processes, in tensors. An all-reduce has none.
+  struct Crossing {
+    std::vector<int> ranks{};
+    std::size_t sends = 0;
+    std::size_t receives = 0;
+
+    bool operator==(const Crossing&) const = default;
+  };
+
   struct Counts {
     /// Times that a worker made the host wait for its GPU.
     int worker_synchronizations = 0;
     int wire_transfers = 0;
     int pinned_buffers = 0;
+    /// Or circles.
     std::size_t threads_using_wires = 0;
+    std::vector<Crossing> crossings{};
   };
 
   explicit Audit(const Settings& settings);
@@ -60,6 +71,7 @@ class Audit final : public Backend {
   std::unique_ptr<Stream> new_stream(at::Device device, Purpose purpose) override;
   std::unique_ptr<Stream> current_stream(at::Device device) override;
   std::unique_ptr<Wire> connect(at::Device from, at::Device to) override;
+  std::unique_ptr<Circle> join(const Meeting& meeting) override;
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override;
   [[nodiscard]] at::Device memory_of(at::Device device) const override;
   [[nodiscard]] at::Device device_of(const at::Tensor& tensor) const override;

@@ -5,6 +5,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 
 namespace millrace::test {
@@ -15,6 +16,36 @@ struct OneThread : testing::Environment {
   void SetUp() override { at::set_num_threads(1); }
 };
 [[maybe_unused]] const auto* const kOneThread = testing::AddGlobalTestEnvironment(new OneThread);
+
+testing::AssertionResult judge(State state, const std::vector<double>& losses,
+                               const std::function<Net()>& make, const std::vector<int>& balance,
+                               const Options& options, const std::vector<Batch>& stream) {
+  if (rank_count() > 1 && options.replicas <= 1) {
+    Options alone = options;
+    alone.alone = true;
+    const Net twin = make();
+    Pipeline pipeline(twin, plan_for(options, balance), alone);
+    if (train(pipeline, stream) != losses || !identical(state, twin.state())) {
+      return testing::AssertionFailure() << "has other bits than in one process";
+    }
+  }
+  const Net plain = make();
+  const std::vector<double> expected_losses = Reference(plain, balance, options).train(stream);
+  if (!std::ranges::equal(losses, expected_losses,
+                          [](double a, double b) { return std::abs(a - b) <= kExact; })) {
+    return testing::AssertionFailure() << "losses " << testing::PrintToString(losses) << ", not "
+                                       << testing::PrintToString(expected_losses);
+  }
+  State expected = plain.state();
+  // Batch norm's statistics are then of the first replica's micro-batches alone.
+  const auto is_statistic = [&](const auto& named) {
+    return options.replicas > 1 && (named.first.find(".running_") != std::string::npos ||
+                                    named.first.ends_with("num_batches_tracked"));
+  };
+  std::erase_if(state, is_statistic);
+  std::erase_if(expected, is_statistic);
+  return near(state, expected);
+}
 
 }  // namespace
 
@@ -66,7 +97,7 @@ State trained(const Net& net, const std::vector<int>& balance, const Options& op
               const std::vector<Batch>& stream) {
   Pipeline pipeline(net, plan_for(options, balance), options);
   train(pipeline, stream);
-  return net.state();
+  return shared(net.state());
 }
 
 testing::AssertionResult follows_its_rule(const std::function<Net()>& make,
@@ -75,16 +106,14 @@ testing::AssertionResult follows_its_rule(const std::function<Net()>& make,
   const Net net = make();
   Pipeline pipeline(net, plan_for(options, balance), options);
   const std::vector<double> losses = train(pipeline, stream);
-  const Net plain = make();
-  const std::vector<double> expected = Reference(plain, balance, options).train(stream);
-
-  const std::string where = " under " + options.schedule + " at " + testing::PrintToString(balance);
-  if (!std::ranges::equal(losses, expected,
-                          [](double a, double b) { return std::abs(a - b) <= kExact; })) {
-    return testing::AssertionFailure() << "losses " << testing::PrintToString(losses) << ", not "
-                                       << testing::PrintToString(expected) << where;
+  testing::AssertionResult verdict =
+      rank() == 0 ? judge(net.state(), losses, make, balance, options, stream)
+                  : testing::AssertionSuccess();
+  if (shared(static_cast<bool>(verdict))) {
+    return verdict;
   }
-  return near(net.state(), plain.state()) << where;
+  return testing::AssertionFailure() << verdict.message() << " under " << options.schedule << " at "
+                                     << testing::PrintToString(balance);
 }
 
 std::string name_of_schedule(const testing::TestParamInfo<std::string>& info) {

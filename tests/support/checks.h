@@ -50,7 +50,7 @@ State trained(const Net& net, const std::vector<int>& balance, const Options& op
               const std::vector<Batch>& stream);
 
 /// Trains one `make()` in a pipeline and another by the reference, and compares every loss,
-/// parameter and buffer.
+/// parameter and buffer. Across processes, it also expects the bits of one.
 testing::AssertionResult follows_its_rule(const std::function<Net()>& make,
                                           const std::vector<int>& balance, const Options& options,
                                           const std::vector<Batch>& stream);

@@ -1,0 +1,296 @@
+// What only several processes can show. CTest runs these with MILLRACE_TEST_RANKS=3, beside those
+// tests of the schedules, cuts and replicas that need no change for it.
+
+#include "tests/support/ranks.h"
+
+#include <millrace/balance.h>
+#include <millrace/error.h>
+
+#include <ATen/ops/randn.h>
+
+#include <cmath>
+
+#include "runtime/ranks/world.h"
+#include "tests/support/audit.h"
+#include "tests/support/checks.h"
+#include "tests/support/folder.h"
+
+namespace millrace::test {
+namespace {
+
+class Ranks : public testing::Test {
+ protected:
+  void SetUp() override {
+    if (rank_count() != 3) {
+      GTEST_SKIP() << "needs MILLRACE_TEST_RANKS=3";
+    }
+  }
+
+  [[nodiscard]] Options alone() const {
+    Options options = options_;
+    options.alone = true;
+    return options;
+  }
+
+  Options options_ = options_for("online");
+  const Plan plan_{{3, 4, 3}};
+  const std::vector<Batch> stream_ = image_batches(std::vector(9, 4));
+};
+
+TEST_F(Ranks, TakeTheWeightsDataAndLaterChangesOfRank0) {
+  const auto exercise = [&](const Options& options, bool is_heard) {
+    const Net net = conv_net();
+    if (!is_heard) {
+      std::ranges::for_each(net.parameters(), [](const Tensor& w) { w.variable_data().zero_(); });
+    }
+    Pipeline pipeline(net, plan_, options);
+    const std::vector<Batch> stream = is_heard ? stream_ : std::vector<Batch>(stream_.size());
+    train(pipeline, stream);
+    if (is_heard) {
+      net.parameters().back().variable_data().mul_(2);
+      net.parameters(6, 7).front().set_requires_grad(false);
+      net.set_training(4, false);
+    }
+    pipeline.set_lr(is_heard ? 0.01 : 7);
+    train(pipeline, stream);
+    return net.state();
+  };
+  EXPECT_TRUE(identical(shared(exercise(options_, rank() == 0)), exercise(alone(), true)));
+}
+
+TEST_F(Ranks, GiveResultsWeightsTimesAndTheTraceToRank0) {
+  options_.trace = true;
+  const Net net = conv_net();
+  const Net twin = conv_net();
+  Pipeline pipeline(net, plan_, options_);
+  Pipeline reference(twin, plan_, alone());
+  for (const auto& [input, target] : stream_) {
+    EXPECT_EQ(pipeline.push(input, target), reference.push(input, target));
+  }
+  const auto& [input, target] = stream_[0];
+  EXPECT_EQ(pipeline.evaluate(input, target).loss, reference.evaluate(input, target).loss);
+  const State weights = pipeline.weights();
+  EXPECT_EQ(pipeline.stats().completed, 9);
+  if (rank() > 0) {
+    EXPECT_THAT(weights, testing::IsEmpty());
+    EXPECT_FALSE(pipeline.pop(std::chrono::hours(1)));
+    return;
+  }
+  EXPECT_TRUE(identical(weights, reference.weights()));
+  while (const std::optional<Result> expected = reference.try_pop()) {
+    EXPECT_TRUE(near(pipeline.try_pop().value().output, expected->output, 0));
+  }
+  EXPECT_GT(pipeline.stats().stages.at(2).busy_seconds, 0);
+  const Json trace = Json::parse(pipeline.trace());
+  EXPECT_EQ(trace.at("traceEvents").size(),
+            Json::parse(reference.trace()).at("traceEvents").size());
+}
+
+TEST_F(Ranks, FollowWithoutALoopOfTheirOwnAndResumeInOneProcess) {
+  options_.optimizer = Adam{.lr = 0.01};
+  const Net net = conv_net();
+  Pipeline pipeline(net, plan_, options_);
+  if (rank() > 0) {
+    pipeline.follow();
+    return;
+  }
+  EXPECT_THAT([&] { pipeline.follow(); }, throws<InvalidArgument>("another rank than 0"));
+  const ScratchFolder folder;
+  train(pipeline, stream_);
+  pipeline.save(folder.path());
+  train(pipeline, stream_);
+  const State whole = net.state();
+
+  const Net resumed = conv_net();
+  Pipeline one_process(resumed, plan_, alone());
+  for (Pipeline* each : {&one_process, &pipeline}) {
+    each->load(folder.path());
+    train(*each, stream_);
+  }
+  EXPECT_TRUE(identical(resumed.state(), whole));
+  EXPECT_TRUE(identical(net.state(), whole));
+}
+
+TEST_F(Ranks, StayForTheResultsThatRank0HasYetToPop) {
+  Pipeline pipeline(conv_net(), plan_, options_);
+  pipeline.push(stream_[0].input, stream_[0].target);
+  if (rank() == 0) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(50));
+    pipeline.pop(std::chrono::minutes(1)).value();
+    EXPECT_EQ(pipeline.stats().completed, 1);
+  }
+}
+
+TEST_F(Ranks, AllThrowWhatRank0RefusesAndGoOn) {
+  Pipeline pipeline(conv_net(), plan_, options_);
+  EXPECT_THAT([&] { pipeline.push(stream_[0].input, image_batch(3).target); },
+              throws<InvalidArgument>("has 4 samples"));
+  EXPECT_THAT([&] { pipeline.load("/nonexistent"); }, throws<InvalidArgument>("no checkpoint"));
+  EXPECT_EQ(pipeline.push(stream_[0].input, stream_[0].target), 0);
+  pipeline.drain();
+}
+
+TEST_F(Ranks, AllThrowTheFailureOfAnyStageAndCanStartAnew) {
+  for (const std::string& schedule : kPipelined) {
+    for (int stage = 0; stage < 3; ++stage) {
+      Net net;
+      for (int layer = 0; layer < 3; ++layer) {
+        net.linear(kWidth, kWidth).map([=, calls = 0](const Tensor& x) mutable {
+          return layer == stage && ++calls > 5 ? x.mm(x) : x;
+        });
+      }
+      Pipeline pipeline(net, {{2, 2, 2}}, options_for(schedule));
+      const std::string place = testing::PrintToString(stage) + ", layer '" +
+                                testing::PrintToString(2 * stage + 1) + "', failed in forward";
+      EXPECT_THAT([&] { train(pipeline, vector_batches(std::vector(20, 4))); },
+                  throws<StageError>("stage " + place));
+      EXPECT_THAT([&] { pipeline.drain(); }, throws<StageError>(place));
+    }
+  }
+}
+
+TEST_F(Ranks, AllThrowAtALossThatIsNotFinite) {
+  stream_[4].input.tensor().fill_(NAN);
+  Pipeline pipeline(conv_net(), plan_, options_);
+  EXPECT_THAT([&] { train(pipeline, stream_); }, throws<NonFiniteLoss>("at step 5"));
+}
+
+TEST_F(Ranks, AreRefusedIfTheyDifferAndTheDifferenceIsNamed) {
+  const bool is_odd = rank() == 2;
+  const auto refusal = [](const Net& net, const Plan& plan, const Options& options) {
+    return [=] { const Pipeline pipeline(net, plan, options); };
+  };
+  Options other = options_;
+  other.optimizer = SGD{.lr = 0.05, .momentum = is_odd ? 0.5 : 0.9};
+  EXPECT_THAT(refusal(mlp(), {{2, 3}}, other),
+              throws<InvalidArgument>("differs: optimizer.momentum is 0.5 there, but 0.9"));
+  EXPECT_THAT([&] { balance(mlp(), vector_batch(4), other); },
+              throws<InvalidArgument>("optimizer.momentum"));
+  EXPECT_THAT(refusal(mlp(), {{is_odd ? 1 : 2, -1}}, options_),
+              throws<InvalidArgument>("the plan's balance is [1,4] there, but [2,3] on rank 0"));
+  EXPECT_THAT(refusal(mlp(3, is_odd ? at::kFloat : at::kDouble), {{2, 3}}, options_),
+              throws<InvalidArgument>("'0.weight' is Float [6, 6] there"));
+  EXPECT_THAT(refusal(mlp(is_odd ? 2 : 3), {{2, 3}}, options_),
+              throws<InvalidArgument>("in rank 2 (on "));
+}
+
+TEST_F(Ranks, FailIfOneMakesAnotherCall) {
+  Pipeline pipeline(conv_net(), plan_, options_);
+  const auto stray = [&] {
+    rank() == 1 ? pipeline.drain() : pipeline.set_lr(0.1);
+    pipeline.weights();
+  };
+  EXPECT_THAT(stray, throws<Error>("is in drain(), but rank 0 in set_lr()"));
+}
+
+TEST_F(Ranks, GetOnePlanFromRank0sSampleWithoutATrace) {
+  options_.schedule = "1f1b";
+  options_.stages = 0;
+  for (const bool weighs_replicas : {false, true}) {
+    options_.auto_replicas = weighs_replicas;
+    const Net net = conv_net();
+    const Plan plan = balance(net, rank() == 0 ? image_batch(8) : Batch(), options_);
+    EXPECT_TRUE(identical(net.state(), conv_net().state()));
+    EXPECT_GT(plan.step_seconds, 0);
+    EXPECT_TRUE(weighs_replicas ? plan.stages() * plan.replicas <= 3 : plan.stages() == 3);
+    EXPECT_EQ(Pipeline(net, plan, options_).plan(), plan);
+  }
+  EXPECT_THAT([&] { balance(conv_net(), vector_batch(8), options_); },
+              throws<InvalidArgument>("the model fails"));
+}
+
+TEST_F(Ranks, PassTensorsOfAnyKindAndSizeWithTheirStrides) {
+  at::manual_seed(0);
+  const Tensor block = at::randn({3, 40, 5, 7});
+  Tensors tensors{block.contiguous(at::MemoryFormat::ChannelsLast),
+                  block.narrow(1, 3, 20).transpose(0, 3),
+                  block.select(1, 0).unsqueeze(0).expand({9, -1, -1, -1}),
+                  block.unfold(1, 4, 1),
+                  block.to(at::kBFloat16),
+                  block.to(at::kComplexFloat).mul(c10::complex<float>(0, 1)).conj(),
+                  block.gt(0),
+                  block.sum(),
+                  block.narrow(2, 0, 0),
+                  at::randn({5'000'000})};
+  // Enough for the envelope to need a second transfer.
+  tensors.resize(100, block[0][0]);
+  State state{{"undefined", {}}};
+  for (const Tensor& tensor : tensors) {
+    state[std::to_string(state.size())] = tensor;
+  }
+  for (const auto& [name, tensor] : shared(state)) {
+    const Tensor& sent = state.at(name);
+    ASSERT_EQ(tensor.defined(), sent.defined());
+    EXPECT_TRUE(!sent.defined() || (tensor.equal(sent) && tensor.strides() == sent.strides()))
+        << name;
+  }
+}
+
+/// Those of this process, as the audit notes them.
+std::vector<Audit::Crossing> crossings_of(const Setup& setup, const Topology& topology,
+                                          const Call& call, std::int64_t batches) {
+  const Agenda agenda = agenda_of(*setup.schedule, topology, call, batches);
+  std::vector<Audit::Crossing> crossings;
+  for (const auto& [replica, stage, action] : order_transfers(topology, agenda.portions)) {
+    std::set<int> ranks{setup.ranks[setup.worker_of(replica, stage)]};
+    const bool is_own_action = ranks.contains(setup.rank);
+    const bool reduces = action->op == Op::reduce;
+    for (int other = 0; other < setup.replicas; ++other) {
+      ranks.insert(setup.ranks[reduces ? setup.worker_of(other, stage)
+                                       : setup.worker_of(replica, peer_of(topology, *action))]);
+    }
+    if (ranks.size() > 1 && ranks.contains(setup.rank)) {
+      crossings.push_back({.ranks = {ranks.begin(), ranks.end()},
+                           .sends = (is_own_action ? action->out : action->in).size(),
+                           .receives = (is_own_action ? action->in : action->out).size()});
+    }
+  }
+  return crossings;
+}
+
+TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
+  const std::vector<Batch> stream = vector_batches(std::vector(7, 5));
+  for (const std::string& schedule : kPipelined) {
+    Options options = options_for(schedule);
+    const bool exact = find_schedule(schedule).exact;
+    options.devices = {"cuda"};
+    options.replicas = exact ? 2 : 1;
+    options.microbatches = exact ? 5 : 1;
+    const Plan plan = plan_for(options, {2, 2, 2, 1});
+    const Net net = mlp(4);
+    Audit audit({.gpus = 1});
+    lead_or_follow(net, plan, options, audit, [&](Engine& engine) { train(engine, stream); });
+
+    const Blueprint blueprint(flatten(net), plan, options, audit);
+    std::vector<Audit::Crossing> expected;
+    for (int batch = 0; batch <= std::ssize(stream); ++batch) {
+      const Call call{batch < std::ssize(stream) ? Call::Kind::train : Call::Kind::drain,
+                      options.microbatches};
+      std::ranges::move(crossings_of(blueprint.setup, blueprint.topology, call, batch),
+                        std::back_inserter(expected));
+    }
+    const Audit::Counts counts = Audit::take_counts();
+    ASSERT_GT(counts.crossings.size(), expected.size());
+    // The connections' greetings come first, from the caller's thread.
+    EXPECT_TRUE(std::equal(expected.rbegin(), expected.rend(), counts.crossings.rbegin()))
+        << schedule;
+    EXPECT_EQ(counts.threads_using_wires, 2);
+    EXPECT_EQ(counts.worker_synchronizations, 0);
+    EXPECT_THAT(Audit::findings(), testing::IsEmpty());
+  }
+}
+
+TEST_F(Ranks, WouldShowAMissingWaitForATransfer) {
+  options_.devices = {"cuda"};
+  using Role = Audit::Role;
+  for (const auto& dropped :
+       {std::pair{Role::transfer, Role::compute}, std::pair{Role::compute, Role::transfer}}) {
+    Audit audit({.gpus = 1, .dropped_wait = dropped});
+    lead_or_follow(conv_net(), plan_, options_, audit,
+                   [&](Engine& engine) { train(engine, stream_); });
+    EXPECT_THAT(Audit::findings(), testing::Not(testing::IsEmpty()));
+  }
+}
+
+}  // namespace
+}  // namespace millrace::test
