@@ -14,7 +14,7 @@ from .console import say
 from .contender import Failure, Venue
 from .contest import Contest
 from .tuning import TuningCache
-from .workloads import OURS, PEERS, WORKLOADS, Workload
+from .workloads import IN_THREADS, OURS, PEERS, WORKLOADS, Workload
 
 EXAMPLES = """\
 examples:
@@ -52,7 +52,7 @@ def _parse(arguments: list[str]) -> argparse.Namespace:
     add("--seconds", type=float, default=1.5, help="of each turn (default: %(default)s)")
     add("--device", choices=("auto", "cpu", "cuda"), default="auto", help="default: any GPUs")
     add("--no-memory", action="store_true", help="skip the comparison of peak memory")
-    everyone = OURS + PEERS
+    everyone = [name for name in OURS + PEERS if name not in IN_THREADS]
     add(
         "--retune",
         type=_list_from(everyone),

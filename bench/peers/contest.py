@@ -12,7 +12,7 @@ from .contender import Contender, Settings, Venue
 from .millrace import Millrace
 from .peer import Peer
 from .results import Memory, Outcome, Timing
-from .workloads import ONE_F_ONE_B, OURS, PEERS, PIPELINING, Workload, obstacle
+from .workloads import IN_THREADS, ONE_F_ONE_B, OURS, PEERS, PIPELINING, Workload, obstacle
 
 
 def take_turns(
@@ -41,9 +41,17 @@ class Contest:
     weighs_memory: bool
 
     def tune(self, workload: Workload) -> dict[str, Settings]:
-        """The settings of all who take part, from the cache where it has them."""
+        """The settings of all who take part, from the cache where it has them.
+
+        Processes get the settings and the plan of the threads, so that nothing else differs.
+        """
         absent = self._absent(workload)
-        return {name: self._tuned(name, workload) for name in OURS + PEERS if name not in absent}
+        settings: dict[str, Settings] = {}
+        for name in workload.contenders:
+            if name not in absent:
+                threads = IN_THREADS.get(name)
+                settings[name] = settings[threads] if threads else self._tuned(name, workload)
+        return settings
 
     def run(self, workload: Workload, settings: Mapping[str, Settings]) -> Outcome:
         say(f"timing {workload.name}, in samples per second")
@@ -54,10 +62,10 @@ class Contest:
             }
             rates = take_turns(contenders, self.turns, self.seconds)
             peaks = self._weigh(contenders)
-        timings = {}
-        for name, contender in contenders.items():
-            self.cache.save(workload.name, name, contender.settings)  # Now with millrace's plan.
-            timings[name] = Timing(settings=contender.settings, samples_per_second=rates[name])
+        timings = {
+            name: Timing(settings=contender.settings, samples_per_second=rates[name])
+            for name, contender in contenders.items()
+        }
         return Outcome(
             timings=timings,
             absent=self._absent(workload),
@@ -67,7 +75,7 @@ class Contest:
 
     def _absent(self, workload: Workload) -> dict[str, str]:
         reasons = {name: "left out by --peers" for name in PEERS if name not in self.peers}
-        for name in OURS + PEERS:
+        for name in workload.contenders:
             if reason := obstacle(name, workload, self.venue.gpus):
                 reasons[name] = reason
         return reasons

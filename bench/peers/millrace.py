@@ -1,27 +1,41 @@
 """millrace as a contender: one run of millrace-speedup a turn."""
 
 import json
+import os
 import shlex
+import socket
 import subprocess
 import tempfile
 from pathlib import Path
 
 from .contender import Failure, Settings, Venue, last_lines
-from .workloads import WIDTH, Workload
+from .workloads import IN_THREADS, WIDTH, Workload
+
+
+def _places(ranks: int) -> list[dict[str, str]]:
+    """What torchrun would tell each process, without the seconds that it takes to start."""
+    with socket.socket() as probe:
+        probe.bind(("127.0.0.1", 0))
+        port = probe.getsockname()[1]
+    job = {"WORLD_SIZE": str(ranks), "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port)}
+    return [job | {"RANK": str(rank)} for rank in range(ranks)]
 
 
 class Millrace:
-    """Its first turn profiles the model and adds the `plan` to the settings, for all later ones."""
+    """Its warm-up profiles the model and adds the `plan` to the settings, unless they have one."""
 
     def __init__(self, name: str, workload: Workload, settings: Settings, venue: Venue) -> None:
         self.settings = dict(settings)
-        self._schedule = name.removeprefix("millrace-")
+        self._schedule = IN_THREADS.get(name, name).removeprefix("millrace-")
+        self._ranks = WIDTH if name in IN_THREADS else 1
         self._workload = workload
         self._venue = venue
-        self._process: subprocess.Popen[str] | None = None
+        self._processes: list[subprocess.Popen[str]] = []
 
     def warm_up(self) -> None:
-        """The program warms itself up in every turn."""
+        """Only plans. The program warms itself up in every turn."""
+        if "plan" not in self.settings:
+            self.rate(0.01)
 
     def rate(self, seconds: float) -> float:
         with tempfile.TemporaryDirectory(prefix="millrace-turn-") as scratch:
@@ -37,13 +51,12 @@ class Millrace:
         return float(run["samples_per_second"])
 
     def pids(self) -> list[int]:
-        process = self._process
-        return [process.pid] if process and process.returncode is None else []
+        return [process.pid for process in self._processes if process.returncode is None]
 
     def close(self) -> None:
-        if self._process:
-            self._process.kill()
-            self._process.wait()
+        for process in self._processes:
+            process.kill()
+            process.wait()
 
     def _flags(self) -> dict[str, object]:
         flags: dict[str, object] = {
@@ -63,9 +76,18 @@ class Millrace:
 
     def _run(self, flags: list[str]) -> None:
         command = [str(self._venue.speedup_program), *flags]
-        self._process = subprocess.Popen(
-            command, stdout=subprocess.PIPE, stderr=subprocess.STDOUT, text=True, errors="replace"
-        )
-        output, _ = self._process.communicate()
-        if status := self._process.returncode:
-            raise Failure(f"{shlex.join(command)} exited with {status}:\n{last_lines([output])}")
+        self._processes = [
+            subprocess.Popen(
+                command,
+                env=os.environ | place,
+                stdout=subprocess.PIPE,
+                stderr=subprocess.STDOUT,
+                text=True,
+                errors="replace",
+            )
+            for place in _places(self._ranks)
+        ]
+        outputs = [process.communicate()[0] for process in self._processes]
+        for process in self._processes:
+            if status := process.returncode:
+                raise Failure(f"{shlex.join(command)} exited with {status}:\n{last_lines(outputs)}")

@@ -8,13 +8,17 @@ WIDTH = 2
 
 ONLINE = "millrace-online"
 ONE_F_ONE_B = "millrace-1f1b"
+# The same, with a process for each stage.
+ONLINE_PROCESSES = "millrace-online-processes"
+ONE_F_ONE_B_PROCESSES = "millrace-1f1b-processes"
 EAGER = "eager"
 COMPILED = "compile"
 GRAPHED = "cuda-graphs"
 DDP = "ddp"
 PIPELINING = "pipelining"
 
-OURS = (ONLINE, ONE_F_ONE_B)
+IN_THREADS = {ONLINE_PROCESSES: ONLINE, ONE_F_ONE_B_PROCESSES: ONE_F_ONE_B}
+OURS = (ONLINE, ONE_F_ONE_B, *IN_THREADS)
 PEERS = (EAGER, COMPILED, GRAPHED, DDP, PIPELINING)
 FASTEST_PEER = "fastest peer"
 
@@ -42,6 +46,12 @@ class Workload:
         return f"{self.model}-b{self.batch_size}{size}"
 
     @property
+    def contenders(self) -> list[str]:
+        """millrace runs in several processes only where that has a target."""
+        judged = {target.ours for target in self.targets}
+        return [name for name in OURS + PEERS if name not in IN_THREADS or name in judged]
+
+    @property
     def has_short_steps(self) -> bool:
         """Whether Python and the waking of threads can be much of a step."""
         return self.batch_size <= 16
@@ -54,13 +64,20 @@ class Workload:
 
 
 _AGAINST_PIPELINING = Target(ONE_F_ONE_B, PIPELINING, 1.5)
+_OF_PROCESSES = (
+    *(Target(processes, threads, 0.9) for processes, threads in IN_THREADS.items()),
+    Target(ONE_F_ONE_B_PROCESSES, PIPELINING, 1.3),
+)
 
 WORKLOADS = {
     workload.name: workload
     for workload in (
         Workload("resnet20", 1, (Target(ONLINE, FASTEST_PEER, 3.0),)),
         Workload("lenet", 16, (Target(ONLINE, FASTEST_PEER, 2.0), _AGAINST_PIPELINING)),
-        Workload("resnet50", 32, (Target(ONLINE, FASTEST_PEER, 1.6), _AGAINST_PIPELINING)),
+        Workload("resnet20", 32, _OF_PROCESSES),
+        Workload(
+            "resnet50", 32, (Target(ONLINE, FASTEST_PEER, 1.6), _AGAINST_PIPELINING, *_OF_PROCESSES)
+        ),
         Workload("resnet20", 128, (Target(ONLINE, FASTEST_PEER, 1.3), _AGAINST_PIPELINING)),
         Workload(
             "resnet50",
@@ -79,6 +96,6 @@ def obstacle(name: str, workload: Workload, gpus: int) -> str | None:
         return "needs a GPU"
     if name in (DDP, PIPELINING, ONE_F_ONE_B) and workload.batch_size < WIDTH:
         return f"cannot split a batch of {workload.batch_size}"
-    if name in (DDP, PIPELINING) and 0 < gpus < WIDTH:
+    if name in (DDP, PIPELINING, *IN_THREADS) and 0 < gpus < WIDTH:
         return f"NCCL needs a GPU for each of {WIDTH} processes"
     return None

@@ -124,7 +124,18 @@ def test_millrace_is_tuned_once_and_keeps_its_plan(tmp_path):
 
     assert timings[ONE_F_ONE_B]["settings"]["microbatches"] == 4
     assert timings[ONE_F_ONE_B]["samples_per_second"] == [1001, 1001]
-    assert timings[ONLINE]["samples_per_second"] == [1000, 1001]
+    assert timings[ONLINE]["samples_per_second"] == [1001, 1001]
+
+
+def test_processes_run_the_plan_of_the_threads_and_are_judged_against_them(tmp_path):
+    venue, cache = Venue(FAKE_SPEEDUP, tmp_path, gpus=0), tuning.TuningCache(tmp_path)
+    contest = Contest(venue, cache, peers=(), retune=(), turns=1, seconds=0.01, weighs_memory=False)
+    workload = WORKLOADS["resnet20-b32"]
+    ratios = contest.run(workload, contest.tune(workload))["ratios"]
+    assert [(each["baseline"], each["median"], each["target"]) for each in ratios] == [
+        (ONLINE, 901 / 1001, 0.9),
+        (ONE_F_ONE_B, 901 / 1001, 0.9),
+    ]
 
 
 def test_a_real_peer_is_timed_and_weighed(tmp_path):
