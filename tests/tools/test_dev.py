@@ -94,7 +94,7 @@ def test_fetch_refuses_an_archive_with_another_checksum(tmp_path):
     ("gpu", "tests", "bench", "status", "verdict"),
     [
         (False, "exit 77", "exit 1", 0, "skipped: training (no GPU)"),
-        (True, "true", "true", 0, "passed:  training"),
+        (True, "true", "true", 0, "passed:  training\npassed:  two processes over NCCL"),
         (True, "true", "true", 0, "passed:  comparison with PyTorch, 0 targets met and 1 missed"),
         (True, "exit 1", "true", 1, "FAILED:  tests"),
         (True, "exit 77", "true", 1, "FAILED:  tests (there is a GPU"),

@@ -42,8 +42,8 @@ def pack(folder: Path, jobs: int | None, archive: Path) -> None:
         build.build(folder, PROGRAMS, jobs)
         for name in PROGRAMS:
             _add_program(folder / "bin" / name, contents)
-        shutil.copy(SCRIPTS / "check.sh", contents)
-        shutil.copy(SCRIPTS / "run", contents)
+        for name in ("check.sh", "run", "two_processes.py"):
+            shutil.copy(SCRIPTS / name, contents)
         shutil.copytree(
             ROOT / "bench" / "peers",
             contents / "bench" / "peers",

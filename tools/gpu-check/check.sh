@@ -1,9 +1,9 @@
 #!/usr/bin/env bash
 # usage: check.sh BIN_FOLDER PYTHON ROOT
 #
-# Checks the CUDA back end against the CPU, times it alone and against PyTorch, and trains briefly.
-# PYTHON has torch, and ROOT holds bench/peers. The steps' time limits add up to under eight
-# minutes, so a deadlock on the GPU ends as a failure.
+# Checks the CUDA back end against the CPU, trains briefly in one process and in two, and times it
+# alone and against PyTorch. PYTHON has torch, and ROOT holds bench/peers. The steps' time limits add
+# up to under ten minutes, so a deadlock on the GPU ends as a failure.
 set -uo pipefail
 
 usage="usage: check.sh BIN_FOLDER PYTHON ROOT"
@@ -82,6 +82,12 @@ check_training() {
   judge training $?
 }
 
+check_processes() {
+  step "two processes over NCCL" 90 "$python" "$(dirname "$0")/two_processes.py" \
+    "$bin/millrace-compare" cuda "$(wc -l <<<"$cards")"
+  judge "two processes over NCCL" $?
+}
+
 cards=$(nvidia-smi --query-gpu=name,memory.total,driver_version --format=csv,noheader 2>/dev/null) ||
   cards=
 if [[ -z $cards && -e /dev/nvidiactl ]]; then
@@ -94,10 +100,11 @@ check_tests
 if [[ -n $cards ]]; then
   check_timings
   check_training
+  check_processes
   check_peers
 else
   verdicts+=("skipped: timings (no GPU)" "skipped: training (no GPU)")
-  verdicts+=("skipped: comparison with PyTorch (no GPU)")
+  verdicts+=("skipped: two processes over NCCL (no GPU)" "skipped: comparison with PyTorch (no GPU)")
 fi
 
 printf '\n== gpu-check took %d s. GPUs: %s\n' $SECONDS "${cards:-none}"
