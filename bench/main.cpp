@@ -11,6 +11,7 @@ int main(int argc, char** argv) {
   }
   millrace::bench::register_machinery();
   millrace::bench::register_planning();
+  millrace::bench::register_scaling();
   millrace::bench::register_speedups();
   benchmark::RunSpecifiedBenchmarks();
   benchmark::Shutdown();

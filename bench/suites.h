@@ -13,6 +13,8 @@ namespace millrace::bench {
 void register_machinery();
 /// How good the plans and their predictions are.
 void register_planning();
+/// What the simulator predicts for many GPUs.
+void register_scaling();
 /// One way to run a model against another.
 void register_speedups();
 
