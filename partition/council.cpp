@@ -1,6 +1,7 @@
 #include "partition/council.h"
 
 #include <ATen/ops/zeros.h>
+#include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include <chrono>
@@ -13,14 +14,9 @@
 namespace millrace {
 namespace {
 
-/// All ranks call it, and those at its ends send a small and a large message back and forth.
-LinkProfile time_link(World& world, Backend& backend, int peer, at::Device device) {
-  const std::string name = fmt::format("link {}", world.new_topic());
-  LinkProfile link{.from = "rank 0", .to = fmt::format("rank {}", peer)};
-  if (!world.leads() && world.rank() != peer) {
-    return link;
-  }
-  Connection connection(world, name, {0, peer}, backend, device);
+/// Both ends send a small and a large message back and forth.
+LinkProfile time_connection(Connection& connection, bool begins, Backend& backend,
+                            at::Device device) {
   const std::unique_ptr<Stream> stream = backend.current_stream(device);
   const auto typical_seconds = [&](std::int64_t bytes) {
     constexpr int kTrips = 5;
@@ -33,7 +29,7 @@ LinkProfile time_link(World& world, Backend& backend, int peer, at::Device devic
     std::vector<double> seconds;
     for (int trip = 0; trip < kTrips; ++trip) {
       const auto start = std::chrono::steady_clock::now();
-      for (const bool sends : {world.leads(), !world.leads()}) {
+      for (const bool sends : {begins, !begins}) {
         connection.exchange(sends ? std::vector{message} : std::vector<Message>(), !sends);
       }
       connection.synchronize();
@@ -44,13 +40,33 @@ LinkProfile time_link(World& world, Backend& backend, int peer, at::Device devic
   };
   const std::int64_t bytes = device.is_cpu() ? 4 << 20 : 32 << 20;
   const double seconds = typical_seconds(bytes);
-  link.latency = typical_seconds(1);
-  link.bandwidth = static_cast<double>(bytes) / std::max(seconds - link.latency, seconds / 2);
+  const double latency = typical_seconds(1);
+  return {.latency = latency,
+          .bandwidth = static_cast<double>(bytes) / std::max(seconds - latency, seconds / 2)};
+}
 
-  // A connection that closes may lose what it has sent last.
-  world.leads() ? world.send(peer, {}) : static_cast<void>(world.receive(0));
-  connection.close();
-  return link;
+/// For all ranks at once.
+LinkProfile time_link(World& world, Backend& backend, int peer, at::Device device) {
+  const World::Topic topic = world.new_topic();
+  if (!world.leads() && world.rank() != peer) {
+    return {};
+  }
+  Connection connection(world, fmt::format("link {}", topic), {0, peer}, backend, device);
+  world.listen(topic, {.on_failure = [&](const std::exception_ptr&) { connection.close(); }});
+  const auto end = c10::make_scope_exit([&] {
+    world.stop_listening(topic);
+    connection.close();
+  });
+  try {
+    LinkProfile link = time_connection(connection, world.leads(), backend, device);
+    link.from = "rank 0";
+    link.to = fmt::format("rank {}", peer);
+    // A connection that closes may lose what it has sent last.
+    world.leads() ? world.send(peer, {}) : static_cast<void>(world.receive(0));
+    return link;
+  } catch (...) {
+    std::rethrow_exception(world.give_up(std::current_exception()));
+  }
 }
 
 void follow_rehearsal(const Subject& subject, const Plan& plan, const Options& options) {

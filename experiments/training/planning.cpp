@@ -114,7 +114,7 @@ Job plan_with(const Experiment& experiment, const Config& config,
   trial.chunks = job.plan.chunks;
   trial.replicas = job.plan.replicas;
   trial.auto_replicas = false;
-  trial.devices = job.plan.devices;
+  trial.devices = devices_under(job.plan, job.options);
   trial.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
   for (const std::int64_t rows : untried) {
     balance_on(rows, experiment, model, trial);

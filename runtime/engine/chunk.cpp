@@ -296,6 +296,11 @@ Messages Chunk::update(const Action& action, const Job& job) {
 void Chunk::refuse_unregistered_parameters(const Tape& tape) const {
   for (at::Tensor stray : tape.stray_leaves()) {
     for (const auto& [original, replica] : state_.stand_ins()) {
+      if (stray.is_same(original)) {
+        throw Error(
+            "a custom autograd function has got a tied or replicated weight itself, and so would "
+            "miss this stage's copy; pass it w.view_as(w) in place of w");
+      }
       stray = stray.is_same(replica) ? original : stray;
     }
     for (const Layer& layer : blueprint_.layers) {

@@ -8,7 +8,7 @@
 namespace millrace {
 
 Crew::Crew(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison* liaison,
-           const Outlet::OnResult& on_result)
+           const Outlet::OnResult& on_result) try
     : blueprint_(blueprint),
       backend_(backend),
       ledger_(ledger),
@@ -45,6 +45,10 @@ Crew::Crew(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison
   }
   if (liaison != nullptr) {
     liaison->pass_failures_to(on_failure);
+  }
+} catch (...) {
+  if (liaison != nullptr) {
+    liaison->report(std::current_exception());
   }
 }
 

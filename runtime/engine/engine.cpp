@@ -53,8 +53,13 @@ Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& optio
       lr_(learning_rate(options.optimizer)),
       seed_(options.seed) {
   // The layers move now, but stay the user's until the first push.
-  take_net();
-  give_net_back();
+  try {
+    take_net();
+    give_net_back();
+  } catch (...) {
+    crew_.fail(std::current_exception());
+    throw;
+  }
   if (followers_) {
     followers_->conclude("Pipeline", {});
   }

@@ -26,7 +26,12 @@ Post::Post(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison
     }
   }
   if (liaison != nullptr) {
-    ferry_ = std::make_unique<Ferry>(blueprint, backend, *liaison, inboxes_, ledger, on_failure);
+    try {
+      ferry_ = std::make_unique<Ferry>(blueprint, backend, *liaison, inboxes_, ledger, on_failure);
+    } catch (...) {
+      // The others may be inside NCCL's start-up, which only the end of their process interrupts.
+      std::rethrow_exception(liaison->world().give_up(std::current_exception()));
+    }
   }
 
   std::vector<Route*> wired;

@@ -53,13 +53,6 @@ class C10dCircle : public Circle {
     backend_->allreduce(one, options)->wait();
   }
 
-  void close() noexcept override {
-    try {
-      backend_->abort();
-    } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed already.
-    }
-  }
-
  protected:
   [[nodiscard]] c10d::Backend& backend() const { return *backend_; }
 

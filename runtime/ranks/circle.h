@@ -26,6 +26,8 @@ class Circle {
                         std::span<const at::Tensor> receives) = 0;
   /// Replaces a contiguous tensor with the sum of everyone's.
   virtual void all_reduce(const at::Tensor& tensor) = 0;
+  /// Throws if a transfer has failed after its call returned.
+  virtual void check() {}
   /// For any thread. Ends the calls under way, here and at the others, and all later ones.
   virtual void close() noexcept = 0;
 };

@@ -1,6 +1,9 @@
 #include "runtime/ranks/gloo.h"
 
+#include <pthread.h>
+
 #include <chrono>
+#include <future>
 #include <string>
 #include <vector>
 
@@ -60,17 +63,27 @@ class GlooCircle final : public C10dCircle {
   }
 };
 
+auto device_for(const Launch& launch) {
+  using c10d::ProcessGroupGloo;
+  if (const std::optional<std::string> names = from_environment("GLOO_SOCKET_IFNAME")) {
+    return ProcessGroupGloo::createDeviceForInterface(names->substr(0, names->find(',')));
+  }
+  const std::optional<std::string> address = own_address(launch);
+  return address ? ProcessGroupGloo::createDeviceForHostname(*address)
+                 : ProcessGroupGloo::createDefaultDevice();
+}
+
 }  // namespace
 
 Gloo::Gloo(const Launch& launch) {
-  using c10d::ProcessGroupGloo;
-  if (const std::optional<std::string> names = from_environment("GLOO_SOCKET_IFNAME")) {
-    device_ = ProcessGroupGloo::createDeviceForInterface(names->substr(0, names->find(',')));
-  } else if (const std::optional<std::string> address = own_address(launch)) {
-    device_ = ProcessGroupGloo::createDeviceForHostname(*address);
-  } else {
-    device_ = ProcessGroupGloo::createDefaultDevice();
-  }
+  // A device's thread spins while a sender holds a connection's lock, so it must not preempt one.
+  // It inherits its policy and its name from the thread that makes the device.
+  device_ = std::async(std::launch::async, [&] {
+              const sched_param no_priority{};
+              ::pthread_setschedparam(::pthread_self(), SCHED_BATCH, &no_priority);
+              ::pthread_setname_np(::pthread_self(), "gloo");
+              return device_for(launch);
+            }).get();
 }
 
 std::unique_ptr<Circle> Gloo::connect(const Meeting& meeting) const {

@@ -6,6 +6,8 @@
 
 #include <algorithm>
 #include <cstring>
+#include <numeric>
+#include <utility>
 
 #include "runtime/util/errors.h"
 
@@ -126,15 +128,35 @@ at::Tensor host_bytes(std::size_t size) {
   return at::empty({static_cast<std::int64_t>(size)}, at::kByte);
 }
 
-/// Gives the other end's. An empty one is none.
-Bytes swap_envelopes(Circle& host, const Bytes& own, bool expects) {
+/// Empty memory for what `habit` expects.
+Pieces room_for(const Habit* habit) {
+  Pieces room;
+  if (habit != nullptr && habit->holds) {
+    std::ranges::transform(habit->sizes, std::back_inserter(room), host_bytes);
+  }
+  return room;
+}
+
+/// Notes the sizes, and gives whether they were expected.
+bool follows(Habit* habit, const Pieces& pieces) {
+  if (habit == nullptr) {
+    return false;
+  }
+  std::vector<std::int64_t> sizes;
+  std::ranges::transform(pieces, std::back_inserter(sizes), &at::Tensor::numel);
+  const bool repeats =
+      sizes == habit->sizes && std::reduce(sizes.begin(), sizes.end()) < kLargestPiece;
+  habit->sizes = std::move(sizes);
+  return std::exchange(habit->holds, repeats) && repeats;
+}
+
+/// Gives the other end's. An empty one is none. The pieces go along with the first transfer.
+Bytes swap_envelopes(Circle& host, const Bytes& own, bool expects, Pieces sends, Pieces receives) {
   using Length = std::uint64_t;
   const auto padded = [](Length length) {
     return std::max(sizeof length + length, kFirstTransfer);
   };
-  const auto first_of = [](const at::Tensor& all) {
-    return all.defined() ? Pieces{all.slice(0, 0, kFirstTransfer)} : Pieces();
-  };
+
   const auto rest_of = [](const at::Tensor& all) {
     return all.defined() && all.nbytes() > kFirstTransfer ? Pieces{all.slice(0, kFirstTransfer)}
                                                           : Pieces();
@@ -146,9 +168,10 @@ Bytes swap_envelopes(Circle& host, const Bytes& own, bool expects) {
     auto* const start = out.mutable_data_ptr<std::uint8_t>();
     std::memcpy(start, &length, sizeof length);
     std::fill(std::ranges::copy(own, start + sizeof length).out, start + out.nbytes(), 0);
+    sends.push_back(out.slice(0, 0, kFirstTransfer));
   }
-  at::Tensor in = expects ? host_bytes(kFirstTransfer) : at::Tensor();
-  host.exchange(first_of(out), first_of(in));
+  const at::Tensor in = expects ? receives.emplace_back(host_bytes(kFirstTransfer)) : at::Tensor();
+  host.exchange(sends, receives);
 
   Length length = 0;
   if (expects) {
@@ -176,7 +199,18 @@ std::optional<Letter> swap_letters(const Passage& passage, const Letter* letter,
     }
     own = Json::to_cbor(envelope);
   }
-  const Bytes theirs = swap_envelopes(passage.host, own, expects);
+  Habit* const sending =
+      passage.habits != nullptr && letter != nullptr ? &passage.habits->out : nullptr;
+  Habit* const receiving = passage.habits != nullptr && expects ? &passage.habits->in : nullptr;
+  Pieces early_out = room_for(sending);
+  if (follows(sending, out.by_host)) {
+    early_out = std::exchange(out.by_host, {});
+  } else {
+    // The other end waits for them all the same.
+    std::ranges::for_each(early_out, &at::Tensor::zero_);
+  }
+  const Pieces early_in = room_for(receiving);
+  const Bytes theirs = swap_envelopes(passage.host, own, expects, early_out, early_in);
   on_progress();
 
   Json envelope = expects ? Json::from_cbor(theirs) : Json::array();
@@ -184,6 +218,12 @@ std::optional<Letter> swap_letters(const Passage& passage, const Letter* letter,
   std::vector<Arrival> arrivals;
   for (std::size_t i = 1; i < envelope.size(); ++i) {
     arrivals.emplace_back(envelope[i], passage, in);
+  }
+  if (follows(receiving, in.by_host)) {
+    for (std::size_t i = 0; i < early_in.size(); ++i) {
+      in.by_host[i].storage().set_data_ptr_noswap(early_in[i].storage().set_data_ptr({}));
+    }
+    in.by_host.clear();
   }
   for (std::size_t i = 0; i < std::max(out.by_host.size(), in.by_host.size()); ++i) {
     const auto piece_of = [i](std::span<const at::Tensor> all) {

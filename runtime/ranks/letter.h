@@ -18,6 +18,17 @@ struct Letter {
   std::vector<at::Tensor> tensors{};
 };
 
+/// The sizes of the tensors that have lately gone one way. Both ends keep it alike. While they
+/// repeat, the tensors travel with their envelope, which spares a round trip.
+struct Habit {
+  std::vector<std::int64_t> sizes{};
+  bool holds = false;
+};
+struct Habits {
+  Habit out;
+  Habit in;
+};
+
 /// The way to one other process.
 struct Passage {
   Circle& host;
@@ -25,6 +36,7 @@ struct Passage {
   /// by `host`, so no GPU waits for that.
   Circle* device = nullptr;
   at::Device memory = at::kCPU;
+  Habits* habits = nullptr;
 };
 
 /// Sends `letter`, unless it is null, and receives one if `expects`. The other end does the

@@ -259,6 +259,16 @@ void World::beat() {
   }
 }
 
+std::exception_ptr World::give_up(const std::exception_ptr& cause) {
+  {
+    std::unique_lock lock(mutex_);
+    changed_.wait_for(lock, kFarewellPatience, [this] { return failure_ != nullptr; });
+  }
+  fail(std::make_exception_ptr(
+      RankLost(fmt::format("{} has failed: {}", name_of(rank()), message_of(cause)), rank())));
+  return failure();
+}
+
 void World::leave() {
   std::vector<std::unique_ptr<Line>> lines;
   {

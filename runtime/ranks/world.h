@@ -28,9 +28,9 @@ class World {
 
   /// Its functions are called one at a time, on a line's thread, and must not wait or throw.
   struct Listener {
-    std::function<void(int rank, Letter)> on_letter;
+    std::function<void(int rank, Letter)> on_letter{};
     /// A rank was lost, or has left.
-    std::function<void(std::exception_ptr)> on_failure;
+    std::function<void(std::exception_ptr)> on_failure{};
   };
 
   /// Returns when all ranks have come.
@@ -68,6 +68,9 @@ class World {
   /// Adds heartbeats between two ranks, whose link may fail while both still reach rank 0.
   void keep_in_touch(int peer);
 
+  /// For a failure that leaves this rank out of step. Gives the loss that explains it, if one shows
+  /// within a moment; otherwise this rank is the lost one.
+  std::exception_ptr give_up(const std::exception_ptr& cause);
   /// Delivers what has been sent, and tells the others that this is no loss. No call may follow.
   void leave();
 

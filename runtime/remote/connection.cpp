@@ -37,7 +37,7 @@ std::vector<Message> Connection::exchange(const std::vector<Message>& messages, 
   }
   std::optional<Letter> answer;
   stream_->run([&] {
-    answer = swap_letters({*host_, gpus_.get(), backend_.memory_of(stream_->device())},
+    answer = swap_letters({*host_, gpus_.get(), backend_.memory_of(stream_->device()), &habits_},
                           messages.empty() ? nullptr : &letter, expects);
   });
   std::vector<Message> received;
@@ -71,6 +71,13 @@ Message Connection::all_reduce(Message message) {
   });
   message.parcel.ready = stream_->record();
   return message;
+}
+
+void Connection::synchronize() {
+  stream_->synchronize();
+  if (gpus_) {
+    gpus_->check();
+  }
 }
 
 void Connection::close() noexcept {

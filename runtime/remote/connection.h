@@ -19,7 +19,7 @@ class Connection {
   /// Of a message from `Op::reduce`, whose tensors it changes.
   Message all_reduce(Message message);
 
-  void synchronize() { stream_->synchronize(); }
+  void synchronize();
   /// For any thread; see Circle.
   void close() noexcept;
 
@@ -29,6 +29,7 @@ class Connection {
   std::unique_ptr<Circle> host_;
   /// Null on the CPU.
   std::unique_ptr<Circle> gpus_;
+  Habits habits_;
 };
 
 }  // namespace millrace

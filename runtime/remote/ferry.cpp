@@ -148,10 +148,13 @@ void Ferry::fail_unless_explained(const std::exception_ptr& failure) {
       "a transfer of {} failed: {}", world_.name_of(setup_.rank), message_of(failure)))));
 }
 
-void Ferry::synchronize() {
+void Ferry::synchronize() try {
   for (const auto& [ranks, pier] : piers_) {
     pier.connection->synchronize();
   }
+} catch (...) {
+  // A failure comes out of the ledger, with its cause.
+  fail_unless_explained(std::current_exception());
 }
 
 void Ferry::close() {
@@ -166,8 +169,11 @@ void Ferry::close() {
       outbox.close();
     }
   }
+  // All at once: aborting one NCCL communicator may wait for the kernels of another.
+  std::vector<std::jthread> closers;
+  closers.reserve(piers_.size());
   for (const auto& [ranks, pier] : piers_) {
-    pier.connection->close();
+    closers.emplace_back(&Connection::close, pier.connection.get());
   }
 }
 

@@ -154,6 +154,24 @@ TEST(Planner, AutoStagesUsesAsManyDevicesAsHelp) {
   EXPECT_THAT([&] { balance(mlp(), batch, options); }, testing::Throws<InvalidArgument>());
 }
 
+TEST(Planner, AutoReplicasCopiesAModelThatNoCutCanDivide) {
+  const auto slow = [](const Tensor& x) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+    return x;
+  };
+  Audit backend({.gpus = 2});
+  Options options = staged(0, "1f1b");
+  options.devices = {"cuda"};
+  options.auto_replicas = true;
+  const Planning planning = report(mlp(1).map(slow), vector_batch(8), options, backend);
+  EXPECT_EQ(planning.plan.replicas, 2);
+  EXPECT_THAT(planning.plan.devices, testing::ElementsAre("cuda:0", "cuda:1"));
+
+  const Plan imagined = plan_hypothesis(planning.profile, options, {.device_count = 4}).plan;
+  EXPECT_EQ(imagined.replicas, 4);
+  EXPECT_EQ(imagined.stages(), 1);
+}
+
 TEST(Planner, ProfilesEachKindOfGpuAndRespectsItsMemory) {
   const Net net = wide_net(8);
   const Batch batch = wide_batch();

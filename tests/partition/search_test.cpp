@@ -216,6 +216,36 @@ TEST(Search, TakesNoMoreStagesThanHelp) {
   EXPECT_THAT(best_proposals(profile, scenarios).at(0).balance, ElementsAre(1, 3));
 }
 
+Scenario replicated(Scenario scenario, int replicas, double bandwidth) {
+  scenario.topology.replicas = replicas;
+  for (Seat& seat : scenario.seats) {
+    seat.replica_link.bandwidth = bandwidth;
+  }
+  return scenario;
+}
+
+TEST(Forecast, SharesOutTheMicrobatchesAndAddsAnAllReduce) {
+  const auto step = [](int replicas) {
+    return forecast_of(uniform(4), replicated(on(1, kOneFOneB, 8), replicas, 2), {4}).step_seconds;
+  };
+  // A micro-batch takes 1.5 s, and a ring sends the 4 bytes 2 (R - 1) / R times.
+  EXPECT_DOUBLE_EQ(step(4), 2 * 1.5 + 3);
+  EXPECT_DOUBLE_EQ(step(3), 3 * 1.5 + 8.0 / 3);
+}
+
+TEST(Search, TakesReplicasUnlessTheirLinkOrTheMemoryFavoursStages) {
+  Profile profile = uniform(4);
+  std::ranges::for_each(profile.layers, [](LayerSizes& layer) { layer.parameter_bytes = 1000; });
+  const auto stages = [&](double bandwidth, double memory) {
+    const std::vector scenarios{replicated(on(1, kOneFOneB, 4, memory), 2, bandwidth),
+                                on(2, kOneFOneB, 4, memory)};
+    return best_proposals(profile, scenarios).at(0).balance.size();
+  };
+  EXPECT_EQ(stages(100, 1e9), 1);
+  EXPECT_EQ(stages(1, 1e9), 2);
+  EXPECT_EQ(stages(100, 4000), 2);
+}
+
 TEST(Search, AdvisesOnMicrobatchesByTheirFixedCost) {
   Profile profile = uniform(4);
   EXPECT_EQ(advise_microbatches(profile, on(4, kOneFOneB, 2), {1, 1, 1, 1}), 4);

@@ -86,6 +86,14 @@ TEST_F(Ranks, GiveResultsWeightsTimesAndTheTraceToRank0) {
             Json::parse(reference.trace()).at("traceEvents").size());
 }
 
+TEST_F(Ranks, PassActivationsWhoseSizeRepeatsAndThenChanges) {
+  const auto make = [] { return Net().linear(kWidth, 99).tanh().linear(99, kClasses); };
+  const std::vector<Batch> stream = vector_batches({16, 16, 16, 16, 20, 16, 16, 16, 1, 20, 20, 20});
+  for (const char* schedule : {"online", "1f1b"}) {
+    EXPECT_TRUE(follows_its_rule(make, {1, 1, 1}, options_for(schedule), stream));
+  }
+}
+
 TEST_F(Ranks, FollowWithoutALoopOfTheirOwnAndResumeInOneProcess) {
   options_.optimizer = Adam{.lr = 0.01};
   const Net net = conv_net();
@@ -178,7 +186,7 @@ TEST_F(Ranks, FailIfOneMakesAnotherCall) {
   Pipeline pipeline(conv_net(), plan_, options_);
   const auto stray = [&] {
     rank() == 1 ? pipeline.drain() : pipeline.set_lr(0.1);
-    pipeline.weights();
+    train(pipeline, stream_);
   };
   EXPECT_THAT(stray, throws<Error>("is in drain(), but rank 0 in set_lr()"));
 }
@@ -239,10 +247,17 @@ std::vector<Audit::Crossing> crossings_of(const Setup& setup, const Topology& to
       ranks.insert(setup.ranks[reduces ? setup.worker_of(other, stage)
                                        : setup.worker_of(replica, peer_of(topology, *action))]);
     }
-    if (ranks.size() > 1 && ranks.contains(setup.rank)) {
+    // Under partime, a stage has no gradient to pass on until one has reached it.
+    const auto has_a_tensor = [&](const MessageId& id) {
+      return setup.schedule != &kPartime || id.cargo != Cargo::gradient ||
+             id.batch >= std::int64_t{2} * (topology.stages - 1 - id.from);
+    };
+    const std::size_t out = std::ranges::count_if(action->out, has_a_tensor);
+    const std::size_t in = std::ranges::count_if(action->in, has_a_tensor);
+    if (ranks.size() > 1 && ranks.contains(setup.rank) && (reduces || out + in > 0)) {
       crossings.push_back({.ranks = {ranks.begin(), ranks.end()},
-                           .sends = (is_own_action ? action->out : action->in).size(),
-                           .receives = (is_own_action ? action->in : action->out).size()});
+                           .sends = is_own_action ? out : in,
+                           .receives = is_own_action ? in : out});
     }
   }
   return crossings;

@@ -3,6 +3,7 @@
 #include <millrace/error.h>
 
 #include <ATen/ops/tensor_split.h>
+#include <torch/csrc/autograd/custom_function.h>
 
 #include <cmath>
 
@@ -30,8 +31,7 @@ INSTANTIATE_TEST_SUITE_P(Exact, Replicas, testing::ValuesIn(kSynchronous), name_
 
 TEST_P(Replicas, EqualOnePipelineHoweverTheMicroBatchesDivide) {
   // The short batches leave some replicas without a sample.
-  std::vector<Batch> stream = vector_batches({24, 11, 1, 2, 24});
-  stream[0].target.tensor().narrow(0, 0, 13).fill_(-100);
+  const std::vector<Batch> stream = vector_batches({24, 11, 1, 2, 24});
   for (const auto& [replicas, pieces] : {std::pair{2, 2}, {2, 5}, {3, 4}, {4, 8}}) {
     options_.replicas = replicas;
     options_.microbatches = pieces;
@@ -39,6 +39,13 @@ TEST_P(Replicas, EqualOnePipelineHoweverTheMicroBatchesDivide) {
       EXPECT_TRUE(follows_its_rule([] { return mlp(); }, balance, options_, stream)) << replicas;
     }
   }
+}
+
+TEST_P(Replicas, EqualTheWholeBatchWhenOneHasOnlyIgnoredTargets) {
+  const std::vector<Batch> stream = vector_batches({24, 24});
+  stream[0].target.tensor().narrow(0, 0, 13).fill_(-100);
+  EXPECT_TRUE(near(trained(mlp(), {2, 3}, options_, stream),
+                   trained(mlp(), {5}, options_for("sequential"), stream)));
 }
 
 TEST_P(Replicas, ClipAndTieAsOnePipelineDoes) {
@@ -141,6 +148,30 @@ TEST_P(Replicas, AreInOrderOnGpus) {
     });
     EXPECT_THAT(Audit::findings(), testing::IsEmpty());
   }
+}
+
+struct Doubled : torch::autograd::Function<Doubled> {
+  static Tensor forward(torch::autograd::AutogradContext* /*context*/, const Tensor& w) {
+    return w.mul(2);
+  }
+  static Tensors backward(torch::autograd::AutogradContext* /*context*/, const Tensors& gradients) {
+    return {gradients[0].mul(2)};
+  }
+};
+
+TEST(ReplicaRefusals, TellACustomFunctionToTakeAViewOfItsWeight) {
+  Options options = options_for("1f1b");
+  options.replicas = 2;
+  const auto follows = [&](bool takes_a_view) {
+    const auto layer = [=](const Tensor& x, const Tensors& w) {
+      return x.mm(Doubled::apply(takes_a_view ? w[0].view_as(w[0]) : w[0]));
+    };
+    return follows_its_rule(
+        [&] { return Net().custom<Tensor, Tensor>(layer, {{kWidth, kClasses}}); }, {1}, options,
+        vector_batches({8, 8}));
+  };
+  EXPECT_THAT([&] { std::ignore = follows(false); }, throws<StageError>("w.view_as(w)"));
+  EXPECT_TRUE(follows(true));
 }
 
 TEST(ReplicaRefusals, NameWhatWouldWork) {

@@ -1,23 +1,78 @@
 #include "runtime/device/cuda/nccl_circle.h"
 
+#include <c10/util/env.h>
+
 #define USE_C10D_NCCL
 #include <torch/csrc/distributed/c10d/ProcessGroupNCCL.hpp>
 
 #include <algorithm>
+#include <atomic>
+#include <mutex>
+#include <stdexcept>
 
 #include "runtime/ranks/c10d_circle.h"
 
 namespace millrace {
+namespace {
+
+class NcclCircle final : public C10dCircle {
+ public:
+  // Waiting without a timeout holds the stream back, and not the host.
+  explicit NcclCircle(c10::intrusive_ptr<c10d::Backend> backend)
+      : C10dCircle(std::move(backend), kNoTimeout) {}
+
+  void exchange(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) override {
+    const std::lock_guard lock(issuing_);
+    check();
+    C10dCircle::exchange(sends, receives);
+  }
+
+  void all_reduce(const at::Tensor& tensor) override {
+    const std::lock_guard lock(issuing_);
+    check();
+    C10dCircle::all_reduce(tensor);
+  }
+
+  void check() override {
+    // No Error, since another process may be about to report the cause.
+    if (is_closed_ || backend().getError() != c10d::ErrorType::SUCCESS) {
+      throw std::runtime_error("NCCL has failed or timed out; NCCL_DEBUG=WARN shows why");
+    }
+  }
+
+  void close() noexcept override {
+    is_closed_ = true;
+    try {
+      // An abort frees the communicator under a call, unless that call is stuck and needs it.
+      const std::unique_lock lock(issuing_, std::chrono::milliseconds(500));
+      backend().abort();
+    } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed already.
+    }
+  }
+
+ private:
+  std::timed_mutex issuing_;
+  std::atomic<bool> is_closed_ = false;
+};
+
+/// By default c10d's watchdog answers an error by sleeping for a minute and ending the process, and
+/// leaves a key in the store that stalls a restarted job. It is only to abort the communicator.
+void tame_the_watchdog() {
+  c10::utils::set_env("TORCH_NCCL_ASYNC_ERROR_HANDLING", std::to_string(c10d::CleanUpOnly).c_str());
+  c10::utils::set_env("TORCH_NCCL_DUMP_ON_TIMEOUT", "0", /*overwrite=*/false);
+  c10::utils::set_env("TORCH_NCCL_WAIT_TIMEOUT_DUMP_MILSEC", "0", /*overwrite=*/false);
+}
+
+}  // namespace
 
 std::unique_ptr<Circle> make_nccl_circle(const Meeting& meeting) {
+  static std::once_flag once;
+  std::call_once(once, tame_the_watchdog);
   const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
-  // The heartbeats find a lost rank. This watchdog ends the process, and is only a last resort.
+  // The heartbeats find a lost rank. This is for a failure of NCCL's network alone.
   options->timeout = std::max(options->timeout, 2 * meeting.timeout);
-  // Waiting without a timeout holds the stream back, and not the host.
-  return std::make_unique<C10dCircle>(
-      c10::make_intrusive<c10d::ProcessGroupNCCL>(store_of(meeting), meeting.place, meeting.size(),
-                                                  options),
-      kNoTimeout);
+  return std::make_unique<NcclCircle>(c10::make_intrusive<c10d::ProcessGroupNCCL>(
+      store_of(meeting), meeting.place, meeting.size(), options));
 }
 
 }  // namespace millrace

@@ -4,6 +4,7 @@ import contextlib
 import json
 import os
 import re
+import runpy
 import shutil
 import signal
 import socket
@@ -263,9 +264,11 @@ def await_steps(train, least, agent):
 
 
 def test_torchrun_restarts_a_job_which_finishes_also_with_fewer_processes(train):
-    flags = f"{FLAGS} --balance 3,4,4 --epochs 60 --test-samples 8 --resume --out out"
-    meeting = f"--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job --rdzv-endpoint 127.0.0.1:{unused_port()}"
-    meeting += " --local-addr 127.0.0.1 --rdzv-conf last_call_timeout=2,keep_alive_interval=1"
+    whole = f"{FLAGS} --balance 3,4,4 --epochs 60 --test-samples 8"
+    flags = f"{whole} --resume --out out"
+    meeting = "--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job"
+    meeting += f" --rdzv-endpoint 127.0.0.1:{unused_port()} --local-addr 127.0.0.1"
+    meeting += " --rdzv-conf last_call_timeout=2,keep_alive_interval=1"
     with torchrun(train, f"{meeting},is_host=1 --nproc-per-node 2", flags, "a.log") as stays:
         with torchrun(train, f"{meeting},is_host=0 --nproc-per-node 1", flags, "b.log") as goes:
             while not children_of(goes):
@@ -281,6 +284,13 @@ def test_torchrun_restarts_a_job_which_finishes_also_with_fewer_processes(train)
     assert "in 3 of 3 processes" in logs
     assert "resumed   at step" in logs
     assert json.loads((train.folder / "out/summary.json").read_text())["processes"] == 2
-    assert weights_in(train.folder / "out") == weights_in(
-        train(f"{flags} --out whole").out.with_name("whole")
+    assert weights_in(train.folder / "out") == weights_in(train(whole, out="whole").out)
+
+
+def test_the_gpu_hosts_check_of_two_processes_passes_on_the_cpu_and_can_fail(compare, tmp_path):
+    script = runpy.run_path(Path(__file__).parents[3] / "tools/gpu-check/two_processes.py")
+    assert script["check"](compare.command("")[0], "cpu", 0, tmp_path)
+    exact, delayed = (
+        tmp_path / f"stages/two/{name}/model.safetensors" for name in ("1f1b", "online")
     )
+    assert not script["agree"](exact, delayed)
