@@ -115,6 +115,7 @@ Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
 
   Outcome outcome;
   Tape tape = run_layers(work, *job, input, stash.target, outcome);
+  refuse_buffers_that_a_twin_shares();
   if (!std::exchange(parameters_checked_, true)) {
     refuse_unregistered_parameters(tape);
   }
@@ -144,6 +145,7 @@ Messages Chunk::infer(const Work& work, const JobPtr& job, const Messages& in) {
   learner_.versions().bind(nullptr);
   Outcome outcome;
   run_layers(work, *job, in.front().packed(), unpack(target_in(in)), outcome);
+  refuse_buffers_that_a_twin_shares();
   return pass_on(work, job, outcome);
 }
 
@@ -179,12 +181,15 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
   };
   Tape tape(segments_, state_, input, key_of(first_layer_), finish);
   learner_.versions().keep_layers_changes();
+  return tape;
+}
+
+void Chunk::refuse_buffers_that_a_twin_shares() {
   if (has_twin_here_ && state_.buffers_move()) {
     throw Error(
         "a layer gives its buffer new memory, which replicas in one process cannot keep apart; "
         "change it in place, or give each replica a process");
   }
-  return tape;
 }
 
 Messages Chunk::pass_on(const Work& work, const JobPtr& job, const Outcome& outcome) {

@@ -80,6 +80,7 @@ class Chunk {
   Tensors seeds_for(const Work& work, Stash& stash, Messages in);
   Tensors run_backward(Op op, Stash& stash, Tensors gradients);
   void refuse_unregistered_parameters(const Tape& tape) const;
+  void refuse_buffers_that_a_twin_shares();
 
   // In chunk_capture.cpp.
   [[nodiscard]] const char* obstacle_in_options() const;

@@ -14,7 +14,7 @@ inline c10::intrusive_ptr<c10d::Store> store_of(const Meeting& meeting) {
   return c10::intrusive_ptr<c10d::Store>::reclaim_copy(meeting.store.get());
 }
 
-/// The one use of c10d's transfers, for Gloo and NCCL alike.
+/// c10d's sends and receives, for Gloo and NCCL alike.
 class C10dCircle : public Circle {
  public:
   /// `patience` is for `Work::wait`.
@@ -42,15 +42,6 @@ class C10dCircle : public Circle {
     for (const c10::intrusive_ptr<c10d::Work>& work : works) {
       work->wait(patience_);
     }
-  }
-
-  void all_reduce(const at::Tensor& tensor) override {
-    std::vector one{tensor};
-    c10d::AllreduceOptions options;
-    if (patience_ != kNoTimeout) {
-      options.timeout = patience_;
-    }
-    backend_->allreduce(one, options)->wait();
   }
 
  protected:

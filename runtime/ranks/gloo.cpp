@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <future>
+#include <mutex>
 #include <string>
 #include <vector>
 
@@ -47,6 +48,18 @@ class GlooCircle final : public C10dCircle {
  public:
   explicit GlooCircle(c10::intrusive_ptr<c10d::Backend> backend)
       : C10dCircle(std::move(backend), kForEver) {}
+
+  void all_reduce(const at::Tensor& tensor) override {
+    std::vector one{tensor};
+    c10d::AllreduceOptions options;
+    options.timeout = kForEver;
+    // c10d's flight recorder, which all groups share, changes a map outside its lock.
+    static std::mutex recorder;
+    std::unique_lock lock(recorder);
+    const c10::intrusive_ptr<c10d::Work> work = backend().allreduce(one, options);
+    lock.unlock();
+    work->wait();
+  }
 
   /// Gloo has no abort, but a receive that times out closes all of a group's connections.
   void close() noexcept override {

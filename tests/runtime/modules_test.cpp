@@ -190,6 +190,21 @@ TEST(Modules, MayConstrainTheirWeightUnlessThereAreVersions) {
   }
 }
 
+TEST(Modules, CannotGiveABufferNewMemoryWhenReplicasShareThem) {
+  const auto anew = [](Stateful& self, const Tensor& x) {
+    // Only the first replica's micro-batch has three rows, so the two do not race.
+    if (x.size(0) == 3) {
+      self.buffer.set_data(self.buffer.add(1));
+    }
+    return x.mm(self.weight);
+  };
+  Options options = options_for("1f1b");
+  options.replicas = options.microbatches = 2;
+  Pipeline pipeline(nn::Sequential(std::make_shared<Stateful>(anew, kOne.clone())), {{1}}, options);
+  EXPECT_THAT([&] { train(pipeline, vector_batches({5})); },
+              throws<StageError>("gives its buffer new memory"));
+}
+
 TEST(Modules, MayComputeWithABufferThatTheyUpdate) {
   const auto anew = [](Stateful& self, const Tensor& x) {
     self.buffer.set_data(self.buffer.lerp(x.std(), 0.5));

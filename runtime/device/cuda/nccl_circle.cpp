@@ -30,7 +30,8 @@ class NcclCircle final : public C10dCircle {
   void all_reduce(const at::Tensor& tensor) override {
     const std::lock_guard lock(issuing_);
     check();
-    C10dCircle::all_reduce(tensor);
+    std::vector one{tensor};
+    backend().allreduce(one)->wait();
   }
 
   void check() override {
