@@ -52,12 +52,13 @@ Profile profile_on_the_assumed_gpu() {
 /// An efficiency is the predicted rate over that of as many lone GPUs.
 void predict_scaling(benchmark::State& state, int gpus, int gigabits) {
   static const Profile kProfile = profile_on_the_assumed_gpu();
+  const double bandwidth = gigabits * 1e9 / 8;
   const auto predict = [&](const std::string& name, Options options) {
     options.loss = cross_entropy;
     const int batch_size = kRowsEachPass * std::max(options.microbatches, 1);
     const Plan plan = plan_hypothesis(kProfile, options,
                                       {.link_latency = kLinkLatency,
-                                       .link_bandwidth = gigabits * 1e9 / 8,
+                                       .link_bandwidth = bandwidth,
                                        .batch_size = batch_size,
                                        .device_count = gpus})
                           .plan;
@@ -76,6 +77,9 @@ void predict_scaling(benchmark::State& state, int gpus, int gigabits) {
     const Plan chosen = predict("auto", exact);
     state.SetLabel(fmt::format("PREDICTION; auto: {} x {}", chosen.stages(), chosen.replicas));
     predict("online", {.schedule = "online"});
+    // The simulator leaves out that rank 0 sends the other replicas their input.
+    const double sent = static_cast<double>(kProfile.input_bytes) / kProfile.rows * (gpus - 1);
+    state.counters["rank_0_feeds_1_stage"] = std::min(bandwidth / (sent * kSamplesPerSecond), 1.0);
   }
 }
 

@@ -12,6 +12,7 @@ if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
     parallel.cpp
     product.cpp
     relu.cpp
+    wide_product.cpp
     winograd.cpp
     winograd_patches.cpp)
   target_compile_definitions(millrace_kernels PRIVATE MILLRACE_WITH_AVX2)

@@ -1,5 +1,4 @@
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 
 #include "runtime/kernels/moments.h"
 #include "runtime/kernels/operators.h"
@@ -13,15 +12,11 @@ at::MemoryFormat format_of(const at::Tensor& input, const at::Tensor& weight) {
   return is_channels_last(input) ? kChannelsLast : weight.suggest_memory_format();
 }
 
-/// It has AVX-512, but multiplies in halves, no faster than with AVX2.
-bool is_zen4() { return __builtin_cpu_is("amdfam19h"); }
-
 /// oneDNN pays for each call with a look-up and a reordering of the weight, and then multiplies as
 /// fast as the direct algorithm does. The rule goes by sizes alone, so that results repeat.
 bool beats_libtorch(const Geometry& g) {
-  static const bool has_wider_vectors = at::get_cpu_capability() == "AVX512" && !is_zen4();
-  // With wider vectors or many threads, only calls that are mostly overhead are sure to gain.
-  if (has_wider_vectors || at::get_num_threads() > 4) {
+  // With many threads, only calls that are mostly overhead are sure to gain.
+  if (at::get_num_threads() > 4) {
     return g.multiplications() <= 4'000'000 || g.output_pixels() <= 32;
   }
   const bool fills_tiles = std::min(g.channels, g.filters) >= kPanelWidth;

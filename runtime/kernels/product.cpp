@@ -3,6 +3,7 @@
 #include <array>
 
 #include "runtime/kernels/avx2.h"
+#include "runtime/kernels/wide_product.h"
 
 namespace millrace::kernels {
 namespace {
@@ -78,6 +79,10 @@ MILLRACE_AVX2 void multiply_tiles(const Product& product, const Rows& all_rows, 
 
 template <class Rows>
 void multiply_rows(const Product& product, const Rows& rows) {
+  if (suits_wide_vectors(product)) {
+    multiply_wide(product, rows);
+    return;
+  }
   const Index count = std::ssize(rows);
   // A tile of two rows has too few sums to keep the processor busy, so eight rows make two of four.
   const Index rest = count % kTileRows == 2 && count > 2 ? 8 : count % kTileRows;
