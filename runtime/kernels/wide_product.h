@@ -7,7 +7,7 @@ namespace millrace::kernels {
 /// Whether this CPU multiplies faster with AVX-512, and the product has only whole panels.
 bool suits_wide_vectors(const Product& product);
 
-// As `multiply`, to the bit: each sum has its terms in the same order.
+// As `multiply`, for such a product.
 void multiply_wide(const Product& product, std::span<const Row> rows);
 void multiply_wide(const Product& product, EvenlySpacedRows rows);
 
