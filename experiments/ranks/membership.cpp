@@ -70,8 +70,11 @@ void Membership::watch(const std::stop_token& stop) {
     if (stop_signal() != 0 && !std::exchange(has_passed_signal_on, true)) {
       world_.send(0, {Json(stop_signal())}, signals_);
     }
-    if (const std::exception_ptr loss = world_.failure();
-        loss && (since_loss += kInterval) > kGrace) {
+    const std::exception_ptr loss = world_.failure();
+    if (loss) {
+      since_loss += kInterval;
+    }
+    if (since_loss > kGrace) {
       print_notice(fmt::format("{}: error: {}", name_of(program_), message_of(loss)));
       std::_Exit(EXIT_FAILURE);
     }

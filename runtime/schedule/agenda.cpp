@@ -1,6 +1,7 @@
 #include "runtime/schedule/agenda.h"
 
 #include <algorithm>
+#include <map>
 
 #include "runtime/schedule/exchanges.h"
 
@@ -92,14 +93,15 @@ std::vector<Transfer> order_transfers(const Topology& topology, std::span<const 
     }
   }
 
-  std::vector<std::pair<double, Transfer>> timed;
+  // Equal times stay in order and no stage's time ever falls, so each keeps its own order.
+  std::multimap<double, Transfer> timed;
   const auto advance = [&](int replica, int stage) {
     const std::vector<Cursor*> ends = ends_of(topology, replica, stage, cursors);
     if (ends.empty()) {
       return false;
     }
     const double time = std::ranges::max(ends, {}, &Cursor::time)->time;
-    timed.emplace_back(time, Transfer{replica, stage, cursors[replica][stage].transfer()});
+    timed.emplace(time, Transfer{replica, stage, cursors[replica][stage].transfer()});
     for (Cursor* end : ends) {
       end->time = time;
       ++end->next;
@@ -117,8 +119,6 @@ std::vector<Transfer> order_transfers(const Topology& topology, std::span<const 
     }
   }
 
-  // No stage's time ever falls, so this keeps each one's own order.
-  std::ranges::stable_sort(timed, {}, &std::pair<double, Transfer>::first);
   std::vector<Transfer> transfers;
   transfers.reserve(timed.size());
   for (const auto& [time, transfer] : timed) {

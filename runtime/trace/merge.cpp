@@ -23,23 +23,23 @@ std::string Trace::take_news() {
   return news.dump();
 }
 
-void Trace::merge(int rank, std::string_view text) {
-  nlohmann::json news = nlohmann::json::parse(text);
-  const std::chrono::nanoseconds origin(news.at("origin").get<std::int64_t>());
+void Trace::merge(int rank, std::string_view news) {
+  const nlohmann::json told = nlohmann::json::parse(news);
+  const std::chrono::nanoseconds origin(told.at("origin").get<std::int64_t>());
   const double shift =
       std::chrono::duration<double>(origin - wall_origin_.time_since_epoch()).count();
 
   const std::lock_guard lock(mutex_);
-  dropped_ += news.at("dropped").get<std::int64_t>();
-  for (int track = 0; track < std::ssize(news.at("tracks")); ++track) {
+  dropped_ += told.at("dropped").get<std::int64_t>();
+  for (int track = 0; track < std::ssize(told.at("tracks")); ++track) {
     if (merged_tracks_.try_emplace({rank, track}, tracks_.size()).second) {
-      tracks_.push_back(news.at("tracks").at(track));
+      tracks_.push_back(told.at("tracks").at(track));
     }
   }
-  if (!news.contains("entries")) {
+  if (!told.contains("entries")) {
     return;
   }
-  for (const nlohmann::json& entry : news.at("entries")) {
+  for (const nlohmann::json& entry : told.at("entries")) {
     entries_.push_back({.op = entry.at(0),
                         .name = merged_names_.insert(entry.at(1).get<std::string>()).first->c_str(),
                         .work = {entry.at(2), entry.at(3), entry.at(4)},
@@ -50,7 +50,7 @@ void Trace::merge(int rank, std::string_view text) {
                         .end = entry.at(9).get<double>() + shift,
                         .replica = entry.at(10)});
   }
-  std::ranges::stable_sort(entries_, {}, &TraceEntry::end);
+  std::ranges::sort(entries_, {}, &TraceEntry::end);
   if (entries_.size() > capacity_) {
     dropped_ += static_cast<std::int64_t>(entries_.size() - capacity_);
     entries_.resize(capacity_);
