@@ -26,4 +26,8 @@ inline bool is_exact(std::string_view schedule) {
   return schedule == "auto" || find_schedule(schedule).exact;
 }
 
+inline bool takes_replicas(std::string_view schedule) {
+  return is_exact(schedule) && schedule != "sequential";
+}
+
 }  // namespace millrace::experiments

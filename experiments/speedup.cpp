@@ -61,9 +61,8 @@ void report(const Config& config, const std::vector<Run>& runs,
     const double speed_up = rate / runs.front().measured.samples_per_second;
     const double median = 1000 * measured.median_latency;
     const double p99 = 1000 * measured.p99_latency;
-    table.add({std::to_string(plan.stages()), fmt::format("{:.1f}", rate),
-               fmt::format("{:.2f}x", speed_up), fmt::format("{:.2f} ms", median),
-               fmt::format("{:.2f} ms", p99)});
+    table.add({stages_of(plan), fmt::format("{:.1f}", rate), fmt::format("{:.2f}x", speed_up),
+               fmt::format("{:.2f} ms", median), fmt::format("{:.2f} ms", p99)});
     csv += fmt::format("{},{},{},{},{}\n", plan.stages(), rate, speed_up, median, p99);
     json["runs"].push_back({{"stages", plan.stages()},
                             {"replicas", plan.replicas},

@@ -37,8 +37,8 @@ void check_combinations(const Config& config, Program program) {
   refuse_if(config.microbatches && most * *config.microbatches < config.batch_size,
             "--microbatches", "--max-microbatch-size large enough for them");
   refuse_if((config.replicas > 1 || config.auto_replicas) && program != Program::eval &&
-                std::ranges::none_of(config.schedules, is_exact),
-            "--replicas", "--schedule 1f1b or another exact one");
+                std::ranges::none_of(config.schedules, takes_replicas),
+            "--replicas", "--schedule 1f1b or another exact, pipelined one");
   refuse_if(config.device_count && config.profile.empty(), "--device-count", "--profile");
   refuse_if(config.online_delay && !online, "--online-delay", "--schedule online");
   refuse_if(config.online_damping && !online, "--online-damping", "--schedule online");

@@ -42,15 +42,24 @@ std::string describe_processes(const Config& config, const Setup& setup) {
                      counted(std::ssize(hosts), "host"));
 }
 
+std::string describe_ranks(const Setup& setup, int stage) {
+  std::set<int> ranks;
+  for (int replica = 0; replica < setup.replicas; ++replica) {
+    ranks.insert(setup.ranks[setup.worker_of(replica, stage)]);
+  }
+  return setup.processes() == 1
+             ? ""
+             : fmt::format(" of rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
+}
+
 std::string describe_pieces(const Plan& plan, const Setup& setup) {
   std::string text;
   std::size_t first = 0;
   for (std::size_t piece = 0; piece < plan.balance.size(); ++piece) {
     const std::size_t stage = piece % plan.stages();
     const std::size_t last = first + plan.balance[piece] - 1;
-    text +=
-        fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
-                    setup.processes() > 1 ? fmt::format(" of rank {}", setup.ranks[stage]) : "");
+    text += fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
+                        describe_ranks(setup, static_cast<int>(stage)));
     text += first == last
                 ? fmt::format("layer {}", plan.layers.at(first))
                 : fmt::format("layers {} to {}", plan.layers.at(first), plan.layers.at(last));
@@ -96,6 +105,11 @@ std::string figures_of(const Summary& run, std::optional<double> speed_up) {
 
 std::string counted(std::int64_t count, std::string_view noun) {
   return fmt::format("{} {}{}", count, noun, count == 1 ? "" : "s");
+}
+
+std::string stages_of(const Plan& plan) {
+  return plan.replicas > 1 ? fmt::format("{} x {}", plan.stages(), plan.replicas)
+                           : std::to_string(plan.stages());
 }
 
 std::string describe_devices(const Config& config, const Plan& plan) {
@@ -202,7 +216,7 @@ std::string comparison_table(const Comparison& comparison) {
     text += fmt::format("  {:>14}", fmt::format("time to {:.4g}%", 100 * *target));
   }
   for (const Summary& run : comparison.runs) {
-    text += fmt::format("\n{:<11}  {:>6}  {}", run.config.schedule(), run.plan.stages(),
+    text += fmt::format("\n{:<11}  {:>6}  {}", run.config.schedule(), stages_of(run.plan),
                         figures_of(run, comparison.speed_up(run)));
   }
   return text;

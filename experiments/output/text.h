@@ -14,6 +14,8 @@ namespace millrace::experiments {
 
 /// Such as "2 stages".
 std::string counted(std::int64_t count, std::string_view noun);
+/// For a table: "4", or "4 x 2" with two replicas.
+std::string stages_of(const Plan& plan);
 
 std::string describe_devices(const Config& config, const Plan& plan);
 /// A line, and another if the planner has advice.

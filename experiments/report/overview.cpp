@@ -16,7 +16,8 @@ Cells row_of(const RunResult& run, bool has_target) {
   };
   const bool has_missed = has_target && run.samples > 0 && std::isnan(run.seconds_to_target);
   return {legend_key(run),
-          text(whole(run.stage_count)),
+          text(whole(run.stage_count) +
+               (run.replicas > 1 ? " × " + whole(run.replicas) + " replicas" : "")),
           figure(percent(run.test_accuracy, 2)),
           figure(decimal(run.test_loss)),
           figure(factor(run.speed_up)),

@@ -86,6 +86,7 @@ RunResult run_of(const Document& summary) {
           .status = summary.is_object() ? text_at(summary, "status") : "absent",
           .reason = text_at(summary, "reason"),
           .stage_count = number_at(summary, "stages"),
+          .replicas = number_at(summary, "replicas"),
           .microbatches = number_at(summary, "microbatches"),
           .samples = number_at(summary, "samples_seen"),
           .seconds = number_at(summary, "train_seconds"),

@@ -65,6 +65,7 @@ struct RunResult {
   std::string status{};
   std::string reason{};
   double stage_count = kUnknown;
+  double replicas = kUnknown;
   double microbatches = kUnknown;
   double samples = kUnknown;
   double seconds = kUnknown;

@@ -51,7 +51,8 @@ std::optional<int> microbatches_of(const Config& config) {
   if (config.microbatches || !config.max_microbatch_size) {
     return config.microbatches;
   }
-  return static_cast<int>(1 + ((config.batch_size - 1) / *config.max_microbatch_size));
+  return std::max(static_cast<int>(1 + ((config.batch_size - 1) / *config.max_microbatch_size)),
+                  config.replicas.value_or(1));
 }
 
 Options pipeline_options(const Config& config, int layers) {

@@ -5,6 +5,8 @@
 #include <chrono>
 #include <future>
 #include <mutex>
+#include <stdexcept>
+#include <stop_token>
 #include <string>
 #include <vector>
 
@@ -37,17 +39,27 @@ class Store {
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
 #include "runtime/ranks/address.h"
-#include "runtime/ranks/c10d_circle.h"
+#include "runtime/ranks/c10d.h"
 
 namespace millrace {
 namespace {
 
 constexpr std::chrono::milliseconds kForEver = std::chrono::years(10);
 
-class GlooCircle final : public C10dCircle {
+class GlooCircle final : public Circle {
  public:
-  explicit GlooCircle(c10::intrusive_ptr<c10d::Backend> backend)
-      : C10dCircle(std::move(backend), kForEver) {}
+  explicit GlooCircle(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {}
+
+  void exchange(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) override {
+    for (const c10::intrusive_ptr<c10d::Work>& work : start_exchange(*backend_, sends, receives)) {
+      // When a connection closes, Gloo fails the transfers that are yet to start, and forgets one
+      // that is half done.
+      const std::stop_callback wake(closed_.get_token(), [&work] { work->abort(); });
+      if (!work->wait(kForEver)) {
+        throw std::runtime_error("the connection has been closed");
+      }
+    }
+  }
 
   void all_reduce(const at::Tensor& tensor) override {
     std::vector one{tensor};
@@ -56,7 +68,7 @@ class GlooCircle final : public C10dCircle {
     // c10d's flight recorder, which all groups share, changes a map outside its lock.
     static std::mutex recorder;
     std::unique_lock lock(recorder);
-    const c10::intrusive_ptr<c10d::Work> work = backend().allreduce(one, options);
+    const c10::intrusive_ptr<c10d::Work> work = backend_->allreduce(one, options);
     lock.unlock();
     work->wait();
   }
@@ -64,16 +76,21 @@ class GlooCircle final : public C10dCircle {
   /// Gloo has no abort, but a receive that times out closes all of a group's connections.
   void close() noexcept override {
     constexpr int kNeverSent = 1;
-    for (int peer = 0; peer < backend().getSize(); ++peer) {
+    for (int peer = 0; peer < backend_->getSize(); ++peer) {
       try {
-        if (peer != backend().getRank()) {
+        if (peer != backend_->getRank()) {
           std::vector one{at::empty({1}, at::kByte)};
-          backend().recv(one, peer, kNeverSent)->wait(std::chrono::milliseconds(1));
+          backend_->recv(one, peer, kNeverSent)->wait(std::chrono::milliseconds(1));
         }
       } catch (...) {  // NOLINT(bugprone-empty-catch): as intended, or this peer has closed first.
       }
     }
+    closed_.request_stop();
   }
+
+ private:
+  c10::intrusive_ptr<c10d::Backend> backend_;
+  std::stop_source closed_;
 };
 
 auto device_for(const Launch& launch) {

@@ -7,6 +7,7 @@
 #include <millrace/error.h>
 
 #include <ATen/ops/randn.h>
+#include <ATen/ops/zeros.h>
 
 #include <cmath>
 
@@ -232,6 +233,24 @@ TEST_F(Ranks, PassTensorsOfAnyKindAndSizeWithTheirStrides) {
     EXPECT_TRUE(!sent.defined() || (tensor.equal(sent) && tensor.strides() == sent.strides()))
         << name;
   }
+}
+
+TEST_F(Ranks, EndATransferThatIsHalfDoneWhenTheyClose) {
+  if (rank() == 2) {
+    return;
+  }
+  const std::unique_ptr<Circle> circle = world_of({})->connect("half done", {0, 1});
+  const Tensors large{at::zeros({16 << 20})};
+  const std::jthread closer([&] {
+    std::this_thread::sleep_for(std::chrono::milliseconds(100));
+    circle->close();
+  });
+  const auto go_on = [&] {
+    while (true) {
+      rank() == 0 ? circle->exchange(large, {}) : circle->exchange({}, large);
+    }
+  };
+  EXPECT_ANY_THROW(go_on());
 }
 
 /// Those of this process, as the audit notes them.

@@ -10,33 +10,34 @@
 #include <mutex>
 #include <stdexcept>
 
-#include "runtime/ranks/c10d_circle.h"
+#include "runtime/ranks/c10d.h"
 
 namespace millrace {
 namespace {
 
-class NcclCircle final : public C10dCircle {
+class NcclCircle final : public Circle {
  public:
-  // Waiting without a timeout holds the stream back, and not the host.
-  explicit NcclCircle(c10::intrusive_ptr<c10d::Backend> backend)
-      : C10dCircle(std::move(backend), kNoTimeout) {}
+  explicit NcclCircle(c10::intrusive_ptr<c10d::Backend> backend) : backend_(std::move(backend)) {}
 
   void exchange(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) override {
     const std::lock_guard lock(issuing_);
     check();
-    C10dCircle::exchange(sends, receives);
+    backend_->startCoalescing();
+    start_exchange(*backend_, sends, receives);
+    // Waiting without a timeout holds the stream back, and not the host.
+    backend_->endCoalescing()->wait();
   }
 
   void all_reduce(const at::Tensor& tensor) override {
     const std::lock_guard lock(issuing_);
     check();
     std::vector one{tensor};
-    backend().allreduce(one)->wait();
+    backend_->allreduce(one)->wait();
   }
 
   void check() override {
     // No Error, since another process may be about to report the cause.
-    if (is_closed_ || backend().getError() != c10d::ErrorType::SUCCESS) {
+    if (is_closed_ || backend_->getError() != c10d::ErrorType::SUCCESS) {
       throw std::runtime_error("NCCL has failed or timed out; NCCL_DEBUG=WARN shows why");
     }
   }
@@ -46,12 +47,13 @@ class NcclCircle final : public C10dCircle {
     try {
       // An abort frees the communicator under a call, unless that call is stuck and needs it.
       const std::unique_lock lock(issuing_, std::chrono::milliseconds(500));
-      backend().abort();
+      backend_->abort();
     } catch (...) {  // NOLINT(bugprone-empty-catch): it has failed already.
     }
   }
 
  private:
+  c10::intrusive_ptr<c10d::Backend> backend_;
   std::timed_mutex issuing_;
   std::atomic<bool> is_closed_ = false;
 };

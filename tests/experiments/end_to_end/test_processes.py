@@ -117,6 +117,8 @@ def test_replicas_give_the_weights_and_the_score_of_one_pipeline(train, evaluate
     flags += " --optimizer sgd --lr 0.05 --test-samples 103"
     job = start(train, f"{flags} --replicas 2", ranks=4).finish()
     one, two = train(flags), train(f"{flags} --replicas 2", out="two")
+    assert "stage 1 on cpu of ranks 1, 3" in job.log(0)
+    assert "2 × 2 replicas" in (job.out / "report.html").read_text()
     for out in (job.out, two.out):
         summary = json.loads((out / "summary.json").read_text())
         assert (summary["replicas"], summary["samples_seen"]) == (2, 99)
@@ -128,6 +130,13 @@ def test_replicas_give_the_weights_and_the_score_of_one_pipeline(train, evaluate
     flags = f"--init {one.weights()} --dtype float64 --test-samples 103 --replicas 2"
     tested = start(evaluate, flags, ranks=2).finish().summary()
     assert tested["test_loss"] == pytest.approx(one.summary()["test_loss"], abs=1e-9)
+
+
+def test_replicas_get_a_piece_each_and_need_a_pipelined_schedule(train):
+    flags = f"{FLAGS} --balance 5,6 --replicas 2"
+    assert train(f"{flags} --schedule 1f1b --max-microbatch-size 16").summary()["microbatches"] == 2
+    refused = train(f"{flags} --schedule sequential", out="other", status=2)
+    assert "--replicas applies only with --schedule 1f1b" in refused.stderr
 
 
 def test_the_timing_programs_plan_and_run_on_all_ranks(speedup, balance, start):
