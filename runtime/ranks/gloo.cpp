@@ -3,6 +3,7 @@
 #include <pthread.h>
 
 #include <chrono>
+#include <csignal>
 #include <future>
 #include <mutex>
 #include <stdexcept>
@@ -93,6 +94,17 @@ class GlooCircle final : public Circle {
   std::stop_source closed_;
 };
 
+/// Gloo writes to closed connections, from any thread, as if under Python. Unlike ignoring the
+/// signal, a handler does not pass to child processes.
+void survive_broken_pipes() {
+  struct sigaction action = {};
+  ::sigaction(SIGPIPE, nullptr, &action);
+  if (action.sa_handler == SIG_DFL) {
+    action.sa_handler = [](int /*signal*/) {};
+    ::sigaction(SIGPIPE, &action, nullptr);
+  }
+}
+
 auto device_for(const Launch& launch) {
   using c10d::ProcessGroupGloo;
   if (const std::optional<std::string> names = from_environment("GLOO_SOCKET_IFNAME")) {
@@ -106,6 +118,7 @@ auto device_for(const Launch& launch) {
 }  // namespace
 
 Gloo::Gloo(const Launch& launch) {
+  survive_broken_pipes();
   // A device's thread spins while a sender holds a connection's lock, so it must not preempt one.
   // It inherits its policy and its name from the thread that makes the device.
   device_ = std::async(std::launch::async, [&] {

@@ -10,6 +10,7 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
+#include <csignal>
 
 #include "runtime/ranks/world.h"
 #include "tests/support/audit.h"
@@ -251,6 +252,11 @@ TEST_F(Ranks, EndATransferThatIsHalfDoneWhenTheyClose) {
     }
   };
   EXPECT_ANY_THROW(go_on());
+}
+
+TEST_F(Ranks, SurviveWritingToAConnectionThatHasClosed) {
+  world_of({});
+  EXPECT_EQ(std::raise(SIGPIPE), 0);
 }
 
 /// Those of this process, as the audit notes them.
