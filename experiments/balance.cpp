@@ -24,7 +24,7 @@ void finish(const Config& config, const BalanceStudy& study, const std::filesyst
 
 void predict(const Config& config, RunFolder& out) {
   const BalanceStudy study = predict_study(config);
-  const std::filesystem::path folder = out.claim();
+  const std::filesystem::path folder = out.claim(study.planning.profile.model);
   print_result(describe_hypothesis(config, study) + "\nresults   " + folder.string());
   io::write_atomically(folder / kPlanFile, to_json(study.planning.plan));
   finish(config, study, folder);

@@ -74,7 +74,7 @@ bool evaluate_weights(const Config& flags) {
   Pipeline pipeline = pipeline_on_all_ranks(model, plan, options);
   try_testing(pipeline, task, batch_size);
 
-  const std::filesystem::path folder = out.claim();
+  const std::filesystem::path folder = out.claim(config.model);
   print_result(fmt::format("{}\n{}\nresults   {}", task.describe(),
                            describe_placement(config, pipeline.plan()), folder.string()));
   const Score score = evaluate(pipeline, task, batch_size).value_or(Score{.loss = std::nan("")});

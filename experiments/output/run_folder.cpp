@@ -159,10 +159,9 @@ std::string local_time() {
   return {text.data(), std::strftime(text.data(), text.size(), "%Y%m%d-%H%M%S", &fields)};
 }
 
-fs::path create_new_folder(const Config& config) {
+fs::path create_new_folder(const fs::path& model) {
   fs::create_directories("runs");
-  const std::string name =
-      fmt::format("runs/{}-{}", local_time(), fs::path(config.model).stem().string());
+  const std::string name = fmt::format("runs/{}-{}", local_time(), model.stem().string());
   // Of several runs that start in one second, only one can create each name.
   fs::path folder = name;
   for (int attempt = 2; !fs::create_directory(folder); ++attempt) {
@@ -182,9 +181,9 @@ RunFolder::RunFolder(const Config& config, std::vector<std::string> subfolders)
   }
 }
 
-fs::path RunFolder::claim() try {
+fs::path RunFolder::claim(const std::string& model) try {
   if (config_.out.empty()) {
-    fs::path folder = create_new_folder(config_);
+    fs::path folder = create_new_folder(model.empty() ? config_.model : model);
     lock(folder);
     return folder;
   }

@@ -31,7 +31,8 @@ class RunFolder {
 
   /// Creates it, or a new folder under runs/, and removes the files of an earlier run, unless that
   /// is resumed. The `--init`, `--plan` and `--profile` files stay until new ones replace them.
-  std::filesystem::path claim();
+  /// A new folder is named after `model`, where a file has named one in place of `--model`.
+  std::filesystem::path claim(const std::string& model = {});
 
  private:
   void lock(const std::filesystem::path& folder);

@@ -78,6 +78,15 @@ def test_without_out_it_makes_a_new_folder(train, tmp_path):
     assert (folder / "model.safetensors").exists()
 
 
+def test_a_new_folder_is_named_after_the_model_in_a_file(train, evaluate, balance, tmp_path):
+    train("--model lenet --balance 4,4")
+    evaluate("--init out/model.safetensors --balance 4,4", out="")
+    balance("--model resnet20 --batch-size 8 --seconds 0.05", out="measured")
+    balance("--profile measured/profile.json --stages 2", out="")
+    models = [folder.name.split("-", 2)[2] for folder in (tmp_path / "runs").iterdir()]
+    assert sorted(models) == ["lenet", "resnet20"]
+
+
 def test_divergence_names_the_step(train):
     run = train(f"{DIVERGES} --steps 50", status=1)
     summary = run.summary()
