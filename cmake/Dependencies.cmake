@@ -19,17 +19,21 @@ set(MILLRACE_TORCH_RPATH "${MILLRACE_TORCH_ROOT}/lib")
 
 include("${CMAKE_CURRENT_LIST_DIR}/Cuda.cmake")
 
-if(EXISTS "${MILLRACE_TORCH_ROOT}/include/fmt/format.h" AND NOT TARGET fmt::fmt-header-only)
+# fmt's headers alone; runtime/util/fmt.cpp compiles the rest.
+add_library(millrace::fmt_headers INTERFACE IMPORTED)
+if(EXISTS "${MILLRACE_TORCH_ROOT}/include/fmt/format.h")
   # libtorch's copy would shadow any other in the files that use libtorch, so all files use it.
   # The link exposes fmt alone to the targets that must not see libtorch.
   file(MAKE_DIRECTORY "${PROJECT_BINARY_DIR}/fmt")
   file(CREATE_LINK "${MILLRACE_TORCH_ROOT}/include/fmt" "${PROJECT_BINARY_DIR}/fmt/fmt" SYMBOLIC)
-  add_library(fmt::fmt-header-only INTERFACE IMPORTED)
-  target_include_directories(fmt::fmt-header-only INTERFACE "${PROJECT_BINARY_DIR}/fmt")
-  target_compile_definitions(fmt::fmt-header-only INTERFACE FMT_HEADER_ONLY=1)
-elseif(NOT TARGET fmt::fmt-header-only)
-  millrace_require(fmt 10 libfmt-dev)
+  set(fmt_folders "${PROJECT_BINARY_DIR}/fmt")
+else()
+  if(NOT TARGET fmt::fmt-header-only)
+    millrace_require(fmt 10 libfmt-dev)
+  endif()
+  set(fmt_folders "$<TARGET_PROPERTY:fmt::fmt-header-only,INTERFACE_INCLUDE_DIRECTORIES>")
 endif()
+target_include_directories(millrace::fmt_headers INTERFACE "${fmt_folders}")
 
 if(NOT TARGET nlohmann_json::nlohmann_json)
   millrace_require(nlohmann_json 3.11 nlohmann-json3-dev)

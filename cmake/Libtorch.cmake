@@ -109,4 +109,11 @@ function(millrace_import_libtorch_cuda root cudart nccl)
   add_library(millrace::torch_cuda INTERFACE IMPORTED GLOBAL)
   target_link_libraries(millrace::torch_cuda INTERFACE millrace::torch
     "${root}/lib/libtorch_cuda.so" "${root}/lib/libc10_cuda.so" "${cudart}" "${nccl}")
+  # NVRTC, which cuDNN's attention and some of libtorch's operators compile with, opens this by its
+  # name alone. Python loads it beforehand, and so must we.
+  millrace_find_nvidia_library(builtins "${root}" nvrtc-builtins)
+  if(builtins)
+    target_link_libraries(millrace::torch_cuda INTERFACE
+      -Wl,--push-state,--no-as-needed "${builtins}" -Wl,--pop-state)
+  endif()
 endfunction()

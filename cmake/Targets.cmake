@@ -1,7 +1,7 @@
 # The functions with which each folder declares its libraries and programs.
 
 # These are compiled into our objects, so the installed package must not ask for them.
-set(MILLRACE_HEADER_ONLY fmt::fmt-header-only nlohmann_json::nlohmann_json CLI11::CLI11)
+set(MILLRACE_HEADER_ONLY millrace::fmt_headers nlohmann_json::nlohmann_json CLI11::CLI11)
 
 function(_millrace_configure_target name)
   cmake_parse_arguments(PARSE_ARGV 1 arg "WITH_VERSION" "" "SOURCES;DEPENDS")

@@ -26,12 +26,18 @@ millrace_add_library(millrace_experiments
     output/summary.cpp
     output/table.cpp
     output/text.cpp
+    programs/balance.cpp
+    programs/compare.cpp
+    programs/eval.cpp
+    programs/speedup.cpp
+    programs/train.cpp
     ranks/errands.cpp
     ranks/membership.cpp
     timing/balance_report.cpp
     timing/balance_study.cpp
     timing/throughput.cpp
     timing/workload.cpp
+    training/baseline_threads.cpp
     training/comparison.cpp
     training/evaluation.cpp
     training/experiment.cpp
@@ -50,12 +56,12 @@ millrace_add_library(millrace_experiments
     training/weights_metadata.cpp
   DEPENDS
     millrace::millrace millrace_datasets millrace_io millrace_models millrace_report
-    CLI11::CLI11 yaml-cpp::yaml-cpp fmt::fmt-header-only nlohmann_json::nlohmann_json)
+    CLI11::CLI11 yaml-cpp::yaml-cpp millrace_fmt nlohmann_json::nlohmann_json)
 
 millrace_unity(millrace_experiments)
 
-millrace_add_binary(millrace-train SOURCES train.cpp DEPENDS millrace_experiments)
-millrace_add_binary(millrace-compare SOURCES compare.cpp DEPENDS millrace_experiments)
-millrace_add_binary(millrace-eval SOURCES eval.cpp DEPENDS millrace_experiments)
-millrace_add_binary(millrace-balance SOURCES balance.cpp DEPENDS millrace_experiments)
-millrace_add_binary(millrace-speedup SOURCES speedup.cpp DEPENDS millrace_experiments)
+foreach(program IN ITEMS train compare eval balance speedup)
+  millrace_add_binary(millrace-${program} SOURCES main.cpp DEPENDS millrace_experiments)
+  target_compile_definitions(millrace-${program} PRIVATE
+    MILLRACE_PROGRAM=${program} MILLRACE_BODY=run_${program})
+endforeach()

@@ -20,6 +20,7 @@ struct Config {
   std::string dtype = "float32";
   /// Empty: as in PyTorch, for convolutions only.
   std::string tf32{};
+  std::string cudnn_benchmark = "on";
 
   std::string dataset{};
   std::filesystem::path data{};
@@ -52,7 +53,8 @@ struct Config {
   std::optional<double> online_damping{};
   std::optional<double> online_reach{};
   std::optional<int> online_ramp{};
-  std::string cuda_graphs = "off";
+  /// Empty: on for the built-in models.
+  std::string cuda_graphs{};
   std::string kernels = "own";
   std::string link = "auto";
   std::string layout = "auto";

@@ -22,6 +22,7 @@ millrace_add_library(millrace_partition
     measure/footprint.cpp
     measure/layout.cpp
     measure/links.cpp
+    measure/pass_timer.cpp
     measure/peak_memory.cpp
     measure/profiler.cpp
     measure/rehearsal.cpp

@@ -57,10 +57,13 @@ class Contest {
     const double step = std::max(next.forecast.step_seconds, 1e-9);
     const auto steps = static_cast<int>(std::clamp(kSecondsATurn / step, kFewestSteps, kMostSteps));
     const double expected = step * (steps + warm_up_steps(*scenario.schedule, scenario.topology));
-    if (std::ssize(steps_of(next)) >= kTurnsEach || elapsed() + expected > kSecondsInAll) {
+    const double before = elapsed();
+    if (std::ssize(steps_of(next)) >= kTurnsEach || before + start_up_ + expected > kSecondsInAll) {
       return false;
     }
-    return rehearse(next, steps);
+    const bool goes_on = rehearse(next, steps);
+    start_up_ = std::max(elapsed() - before - expected, 0.0);
+    return goes_on;
   }
 
   [[nodiscard]] Verdict verdict() const {
@@ -134,7 +137,8 @@ class Contest {
                     .devices = variant.setup.device_names(),
                     .chunks = variant.setup.chunks_per_stage,
                     .channels_last = profile_.channels_last,
-                    .replicas = variant.setup.replicas};
+                    .replicas = variant.setup.replicas,
+                    .peer_copies = survey_.peer_copies};
     try {
       Rehearsal rehearsal(subject_.layers, subject_.sample, plan, variant.options,
                           subject_.backend);
@@ -155,6 +159,9 @@ class Contest {
   const std::vector<Variant>& variants_;
   const Survey& survey_;
   const Clock::time_point start_ = Clock::now();
+  /// What the last turn took beside its steps. On GPUs that can be most of it: each turn has new
+  /// threads, which capture graphs and repeat cuDNN's autotuning.
+  double start_up_ = 0;
   Profile profile_;
   /// By `profile_`.
   std::vector<Proposal> proposals_;

@@ -87,7 +87,9 @@ Planning plan_model(const Subject& subject, const Options& options, Purpose purp
   const Proposal& winner = verdict.winner;
   const Variant& variant = variants[winner.scenario];
   const Scenario& scenario = found.scenarios[winner.scenario];
-  return {.plan = plan_of(options, variant, verdict.profile, scenario, winner),
+  Plan plan = plan_of(options, variant, verdict.profile, scenario, winner);
+  plan.peer_copies = found.peer_copies;
+  return {.plan = plan,
           .options = variant.options,
           .profile = verdict.profile,
           .scenario = scenario,

@@ -7,6 +7,7 @@
 
 #include <algorithm>
 #include <map>
+#include <optional>
 
 #include "partition/council.h"
 #include "partition/measure/layout.h"
@@ -110,12 +111,14 @@ class Surveyor {
            .link = link_between(stage, is_dead_end ? stage - 1 : (stage + 1) % stages, variant),
            .replica_link =
                setup.replicas > 1 ? link_between(stage, last_replica, variant) : LinkProfile(),
-           .reduces_in_a_ring = setup.ranks[stage] != setup.ranks[last_replica]});
+           .reduces_in_a_ring = setup.ranks[stage] != setup.ranks[last_replica] ||
+                                setup.all_reduces_in_one_process(stage, variant.options.link)});
     }
     return seats;
   }
 
   [[nodiscard]] const Profile& profile() const { return profile_; }
+  [[nodiscard]] bool peer_copies() const { return link_between_gpus_ == Link::copy; }
 
  private:
   const DeviceInfo& info_of(at::Device device) {
@@ -170,7 +173,25 @@ class Surveyor {
         return known;
       }
     }
-    return profile_.links.emplace_back(measure_link(subject_.backend, from, to, link));
+    if (link != Link::automatic || from == to || from.is_cpu() || to.is_cpu()) {
+      return profile_.links.emplace_back(measure_link(subject_.backend, from, to, link));
+    }
+    return profile_.links.emplace_back(
+        link_between_gpus_ ? measure_link(subject_.backend, from, to, *link_between_gpus_)
+                           : choose_link(from, to));
+  }
+
+  /// The first pair of GPUs decides for all, by the time for an average cut.
+  LinkProfile choose_link(at::Device from, at::Device to) {
+    double bytes = 0;
+    for (const LayerSizes& layer : profile_.layers) {
+      bytes += static_cast<double>(layer.cut_bytes) / profile_.layer_count();
+    }
+    const LinkProfile nccl = measure_link(subject_.backend, from, to, Link::nccl);
+    const LinkProfile copy = measure_link(subject_.backend, from, to, Link::copy);
+    link_between_gpus_ =
+        copy.seconds_for(bytes) < nccl.seconds_for(bytes) ? Link::copy : Link::nccl;
+    return peer_copies() ? copy : nccl;
   }
 
   const Subject& subject_;
@@ -180,6 +201,7 @@ class Surveyor {
   /// By GPU number, with -1 for the CPU.
   std::map<int, DeviceInfo> infos_;
   std::map<int, LinkProfile> links_to_ranks_;
+  std::optional<Link> link_between_gpus_;
 };
 
 }  // namespace
@@ -212,7 +234,7 @@ Survey survey(const Subject& subject, const std::vector<Variant>& variants, bool
   for (const Variant& variant : variants) {
     scenarios.push_back(scenario_of(variant, rows_in(subject.sample), surveyor.seats_of(variant)));
   }
-  return {surveyor.profile(), std::move(scenarios)};
+  return {surveyor.profile(), std::move(scenarios), surveyor.peer_copies()};
 }
 
 }  // namespace millrace

@@ -23,6 +23,8 @@ struct Survey {
   Profile profile;
   /// One for each variant.
   std::vector<Scenario> scenarios;
+  /// As in Plan.
+  bool peer_copies = false;
 };
 
 /// Measures every kind of device and every link that some variant has. `thorough` adds what only

@@ -1,3 +1,5 @@
+millrace_add_library(millrace_fmt SOURCES util/fmt.cpp DEPENDS millrace::fmt_headers)
+
 # Plans, schedules and traces are plain data, and do without libtorch.
 millrace_add_library(millrace_schedule
   SOURCES
@@ -19,7 +21,8 @@ millrace_add_library(millrace_schedule
     schedule/zero_bubble.cpp
     trace/merge.cpp
     trace/trace.cpp
-  DEPENDS fmt::fmt-header-only nlohmann_json::nlohmann_json)
+  DEPENDS millrace_fmt nlohmann_json::nlohmann_json)
+millrace_unity(millrace_schedule)
 
 add_subdirectory(io)
 add_subdirectory(kernels)
@@ -28,7 +31,7 @@ if(MILLRACE_WITH_CUDA)
   set(backend_sources
     device/cuda/cuda_backend.cpp device/cuda/cuda_graph.cpp device/cuda/nccl_circle.cpp
     device/cuda/nccl_wire.cpp)
-  set(backend_libraries millrace::torch_cuda ${CMAKE_DL_LIBS})
+  set(backend_libraries millrace::torch_cuda)
 else()
   set(backend_sources device/no_cuda.cpp)
 endif()
@@ -38,11 +41,14 @@ millrace_add_library(millrace_runtime
     ${backend_sources}
     checkpoint/manifest.cpp
     checkpoint/store.cpp
+    device/all_reduce.cpp
     device/backend.cpp
     device/courier.cpp
+    device/cpu_load.cpp
     device/cpu_quota.cpp
     device/devices.cpp
     device/route.cpp
+    device/spin_limiter.cpp
     device/stopwatch.cpp
     device/system.cpp
     device/threads.cpp
@@ -52,7 +58,6 @@ millrace_add_library(millrace_runtime
     engine/chunk_state.cpp
     engine/collector.cpp
     engine/crew.cpp
-    engine/crew_capture.cpp
     engine/crew_state.cpp
     engine/engine.cpp
     engine/engine_checkpoint.cpp
@@ -97,10 +102,14 @@ millrace_add_library(millrace_runtime
     remote/followers.cpp
     remote/liaison.cpp
     remote/mail.cpp
-    script/load_script.cpp
   DEPENDS millrace_io millrace_kernels millrace_schedule millrace::torch ${backend_libraries}
+    ${CMAKE_DL_LIBS}
   WITH_VERSION)
 millrace_unity(millrace_runtime)
+
+# Apart, because TorchScript's headers are slow to compile and the sanitizers' tests do without.
+millrace_add_library(millrace_script SOURCES script/load_script.cpp DEPENDS millrace_runtime)
+target_compile_options(millrace_script PRIVATE -O1)
 
 # See ranks/gloo.cpp.
 foreach(header IN ITEMS algorithm.h common/error.h context.h rendezvous/store.h transport/device.h)

@@ -71,12 +71,12 @@ void check_combinations(const Config& config, Program program) {
       refuse_beside(flag, {"--resolution", "--input-shape", "--outputs"});
     }
   }
-  refuse_beside("--profile",
-                {"--dtype",       "--depth",   "--pool-every", "--resolution",  "--outputs",
-                 "--input-shape", "--dataset", "--data",       "--seed",        "--threads",
-                 "--link",        "--layout",  "--optimizer",  "--momentum",    "--weight-decay",
-                 "--mode",        "--seconds", "--trace",      "--cuda-graphs", "--kernels",
-                 "--tf32"});
+  refuse_beside("--profile", {"--dtype",     "--depth",          "--pool-every",   "--resolution",
+                              "--outputs",   "--input-shape",    "--dataset",      "--data",
+                              "--seed",      "--threads",        "--link",         "--layout",
+                              "--optimizer", "--momentum",       "--weight-decay", "--mode",
+                              "--seconds",   "--trace",          "--cuda-graphs",  "--kernels",
+                              "--tf32",      "--cudnn-benchmark"});
 }
 
 bool is_superseded(const std::string& flag, const std::set<std::string>& command_line) {

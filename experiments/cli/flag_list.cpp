@@ -77,6 +77,8 @@ void add_model_flags(Group flags, Config& config, Program program) {
   flags.choice("--dtype", config.dtype, {"float32", "float64", "bfloat16"},
                "Precision, with bfloat16 by autocast");
   flags.on_or_off("--tf32", config.tf32, "TensorFloat-32 on GPUs [for convolutions only]");
+  flags.on_or_off("--cudnn-benchmark", config.cudnn_benchmark,
+                  "Let cuDNN time its kernels and take the fastest [on]");
   if (is_timing(program)) {
     flags.value("--depth", "N", count(config.depth), "Layers of pixelnet and framenet [150]");
     flags.value("--pool-every", "N", count(config.pool_every),
@@ -150,7 +152,8 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
               "Under online, a factor on that [1.5]");
   flags.value("--online-ramp", "N", count(config.online_ramp, 0),
               "Under online, the steps of warm-up for each update of a stage's delay [100]");
-  flags.on_or_off("--cuda-graphs", config.cuda_graphs, "Replay GPU stages from CUDA graphs [off]");
+  flags.on_or_off("--cuda-graphs", config.cuda_graphs,
+                  "Replay GPU stages from CUDA graphs [on for the built-in models]");
 }
 
 void add_pipeline_flags(Group flags, Config& config, Program program) {

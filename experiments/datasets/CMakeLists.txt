@@ -22,7 +22,7 @@ millrace_add_library(millrace_datasets
     shapes.cpp
     tar.cpp
   DEPENDS
-    millrace_file fmt::fmt-header-only
+    millrace_file millrace_fmt
     curl::headers JPEG::JPEG LibArchive::LibArchive libmd::libmd PNG::PNG ZLIB::ZLIB
     ${CMAKE_DL_LIBS})
 

@@ -26,6 +26,7 @@ Json run_json(const Summary& summary) {
   json["balance"] = summary.plan.balance;
   json["microbatches"] = summary.microbatches;
   json["devices"] = summary.plan.devices;
+  json["threads_per_stage"] = summary.threads_per_stage;
   json["steps"] = summary.steps;
   json["skipped_steps"] = summary.skipped_steps;
   json["samples_seen"] = summary.samples_seen;
@@ -34,6 +35,7 @@ Json run_json(const Summary& summary) {
   json["test_loss"] = summary.test ? Json(summary.test->loss) : Json();
   json["train_seconds"] = summary.train_seconds;
   json["samples_per_second"] = or_null(summary.samples_per_second());
+  json["contention"] = summary.contention;
   const std::optional<Metrics>& reached = summary.target_reached;
   json["seconds_to_target"] = reached ? Json(reached->seconds) : Json();
   json["samples_to_target"] = reached ? Json(reached->samples_seen) : Json();
@@ -79,6 +81,11 @@ std::optional<double> Comparison::speed_up(const Summary& run) const {
   return baseline.train_seconds / run.train_seconds;
 }
 
+bool Comparison::is_contended(const Summary& run) const {
+  return &run != &runs.front() && speed_up(run) &&
+         (run.is_contended() || runs.front().is_contended());
+}
+
 std::string to_json(const Summary& summary) { return dump_json(run_json(summary)); }
 
 std::string to_json(const Comparison& comparison) {
@@ -88,6 +95,7 @@ std::string to_json(const Comparison& comparison) {
   for (const Summary& run : comparison.runs) {
     json["runs"].push_back(run_json(run));
     json["runs"].back()["speed_up"] = or_null(comparison.speed_up(run));
+    json["runs"].back()["speed_up_contended"] = comparison.is_contended(run);
   }
   return dump_json(json);
 }

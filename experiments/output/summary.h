@@ -44,6 +44,10 @@ struct Summary {
   std::int64_t skipped_steps = 0;
   std::int64_t samples_seen = 0;
   double train_seconds = 0;
+  /// The share of the CPU time that the training wanted and other programs took.
+  double contention = 0;
+  /// Of each stage on the CPU.
+  int threads_per_stage = 1;
   std::int64_t test_samples = 0;
   /// Of the final weights; nothing if the run ended before they were tested.
   std::optional<Score> test{};
@@ -53,6 +57,8 @@ struct Summary {
   std::vector<StageStats> stage_times{};
 
   [[nodiscard]] std::optional<double> samples_per_second() const;
+  /// Whether its speed says more of the machine than of the schedule.
+  [[nodiscard]] bool is_contended() const { return contention > 0.1; }
 };
 
 /// How a millrace-compare went, or is going.
@@ -66,6 +72,8 @@ struct Comparison {
   [[nodiscard]] Status status() const;
   /// Over the baseline, if both completed.
   [[nodiscard]] std::optional<double> speed_up(const Summary& run) const;
+  /// Whether the run has a speed-up over the baseline, and either of the two was contended.
+  [[nodiscard]] bool is_contended(const Summary& run) const;
 };
 
 /// The text of summary.json.

@@ -90,14 +90,20 @@ std::string time_to_target(const Summary& run) {
   return run.target_reached ? fmt::format("{:.1f} s", run.target_reached->seconds) : "not reached";
 }
 
-std::string figures_of(const Summary& run, std::optional<double> speed_up) {
+std::string speed_up_of(const Summary& run, const Comparison& comparison) {
+  const std::optional<double> speed_up = comparison.speed_up(run);
+  return speed_up ? fmt::format("{:.2f}x{}", *speed_up, comparison.is_contended(run) ? "*" : "")
+                  : "-";
+}
+
+std::string figures_of(const Summary& run, const Comparison& comparison) {
   if (run.status != Status::completed || !run.test) {
     return outcome_of(run);
   }
   return fmt::format(
       "{:>8}  {:>8.4f}  {:>9.1f}  {:>8}{}",
       run.test->accuracy ? fmt::format("{:.2f}%", 100 * *run.test->accuracy) : "-", run.test->loss,
-      run.samples_per_second().value_or(0), speed_up ? fmt::format("{:.2f}x", *speed_up) : "-",
+      run.samples_per_second().value_or(0), speed_up_of(run, comparison),
       run.config.target_accuracy ? fmt::format("  {:>14}", time_to_target(run)) : "");
 }
 
@@ -188,7 +194,10 @@ std::string describe_summary(const Summary& summary) {
   return text;
 }
 
-void report_graph_obstacles(const std::vector<StageStats>& stages) {
+void report_graph_obstacles(const Config& config, const std::vector<StageStats>& stages) {
+  if (config.cuda_graphs != "on") {
+    return;
+  }
   for (std::size_t stage = 0; stage < stages.size(); ++stage) {
     if (!stages[stage].graph_obstacle.empty()) {
       print_notice(fmt::format("Stage {} ran {} CUDA graphs: {}", stage,
@@ -211,13 +220,19 @@ std::string comparison_table(const Comparison& comparison) {
       text += fmt::format("({} cannot clip, and ran without --clip-norm)\n", run.config.schedule());
     }
   }
+  for (const Summary& run : comparison.runs) {
+    if (comparison.speed_up(run) && run.is_contended()) {
+      text += fmt::format("(* contended: {} lost {:.0f}% of its CPU time to other programs)\n",
+                          run.config.schedule(), 100 * run.contention);
+    }
+  }
   text += "schedule     stages  accuracy      loss  samples/s  speed-up";
   if (const std::optional<double> target = baseline.config.target_accuracy) {
     text += fmt::format("  {:>14}", fmt::format("time to {:.4g}%", 100 * *target));
   }
   for (const Summary& run : comparison.runs) {
     text += fmt::format("\n{:<11}  {:>6}  {}", run.config.schedule(), stages_of(run.plan),
-                        figures_of(run, comparison.speed_up(run)));
+                        figures_of(run, comparison));
   }
   return text;
 }

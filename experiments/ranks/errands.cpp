@@ -91,7 +91,7 @@ void dismiss_other_ranks(const Config& config, const Ending& ending) {
 
 Ending run_errands(const Config& config) {
   World& world = *world_of(rank_options(config));
-  set_tf32(config.tf32);
+  configure_libtorch(config);
   std::optional<Model> model;
   while (true) {
     const Json errand = world.receive(0).text;

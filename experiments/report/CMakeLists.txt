@@ -13,7 +13,7 @@ millrace_add_library(millrace_report
     results.cpp
     stages.cpp
     timeline.cpp
-  DEPENDS fmt::fmt-header-only nlohmann_json::nlohmann_json)
+  DEPENDS millrace_fmt nlohmann_json::nlohmann_json)
 millrace_unity(millrace_report)
 # It runs once, for milliseconds.
 target_compile_options(millrace_report PRIVATE -Og)

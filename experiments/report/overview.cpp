@@ -1,3 +1,4 @@
+#include <algorithm>
 #include <cmath>
 
 #include "experiments/report/figures.h"
@@ -20,7 +21,7 @@ Cells row_of(const RunResult& run, bool has_target) {
                (run.replicas > 1 ? " × " + whole(run.replicas) + " replicas" : "")),
           figure(percent(run.test_accuracy, 2)),
           figure(decimal(run.test_loss)),
-          figure(factor(run.speed_up)),
+          figure(factor(run.speed_up) + (run.speed_up_contended ? "*" : "")),
           figure(rate_text(run.samples_per_second)),
           figure(whole(run.samples)),
           figure(duration(run.seconds)),
@@ -43,6 +44,23 @@ Html remark_on_microbatches(const Results& results) {
               splits);
 }
 
+Html remark_on_contention(const Results& results) {
+  if (std::ranges::none_of(results.runs, &RunResult::speed_up_contended)) {
+    return {};
+  }
+  std::string shares;
+  for (const RunResult& run : results.runs) {
+    if (std::isfinite(run.contention)) {
+      shares += fmt::format("{}{} under {}", shares.empty() ? "" : ", ", percent(run.contention),
+                            run.name);
+    }
+  }
+  return html(
+      "<p class='remark'>* Measured under contention, and so no guide to a quiet machine. CPU time "
+      "lost to other programs: {}.</p>",
+      shares);
+}
+
 Html training_results(const Results& results) {
   std::vector<Cells> rows;
   Html remarks;
@@ -53,6 +71,7 @@ Html training_results(const Results& results) {
     }
   }
   if (results.kind == Results::Kind::comparison) {
+    remarks += remark_on_contention(results);
     remarks += remark_on_microbatches(results);
   }
   const Html figures = table({{"Schedule", "label"},

@@ -92,6 +92,8 @@ RunResult run_of(const Document& summary) {
           .seconds = number_at(summary, "train_seconds"),
           .samples_per_second = number_at(summary, "samples_per_second"),
           .speed_up = number_at(summary, "speed_up"),
+          .speed_up_contended = member(summary, "speed_up_contended") == true,
+          .contention = number_at(summary, "contention"),
           .seconds_to_target = number_at(summary, "seconds_to_target"),
           .test_accuracy = number_at(summary, "test_accuracy"),
           .test_loss = number_at(summary, "test_loss"),

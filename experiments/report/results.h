@@ -71,6 +71,8 @@ struct RunResult {
   double seconds = kUnknown;
   double samples_per_second = kUnknown;
   double speed_up = kUnknown;
+  bool speed_up_contended = false;
+  double contention = kUnknown;
   double seconds_to_target = kUnknown;
   double test_accuracy = kUnknown;
   double test_loss = kUnknown;

@@ -51,8 +51,7 @@ Arrivals pop_for(Pipeline& pipeline, double seconds, const std::atomic<bool>& ab
 }  // namespace
 
 Throughput measure_throughput(Pipeline& pipeline, const Workload& workload, double seconds) {
-  std::vector<Value> targets(kTargets);
-  std::ranges::generate(targets, [&] { return workload.fresh_target(); });
+  const std::vector<Batch> batches = workload.batches_for(pipeline.plan(), kTargets);
 
   std::atomic<bool> abandoned = false;
   std::future<Arrivals> popping =
@@ -60,7 +59,8 @@ Throughput measure_throughput(Pipeline& pipeline, const Workload& workload, doub
   std::vector<Clock::time_point> accepted;
   try {
     while (popping.wait_for(std::chrono::seconds(0)) != std::future_status::ready) {
-      pipeline.push(workload.sample().input, targets[accepted.size() % kTargets]);
+      const auto& [input, target] = batches[accepted.size() % kTargets];
+      pipeline.push(input, target);
       accepted.push_back(Clock::now());
     }
   } catch (...) {

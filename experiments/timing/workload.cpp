@@ -12,6 +12,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/datasets/dataset.h"
 #include "experiments/training/pipeline_options.h"
+#include "runtime/model/placement.h"
 #include "runtime/plan/cut.h"
 
 namespace millrace::experiments {
@@ -73,7 +74,7 @@ LossKind loss_for(const std::string& model) {
 Workload::Workload(const Config& config)
     : config_(config), saved_plan_(read_plan(config)), shape_(shape_of(config)) {
   const at::ScalarType dtype = config.dtype == "float64" ? at::kDouble : at::kFloat;
-  set_tf32(config.tf32);
+  configure_libtorch(config);
   model_ = make_model({config.model, shape_, dtype, loss_for(config.model)}, config.seed);
   std::ranges::for_each(model_.warnings, print_warning);
   layers_ = flatten(net());
@@ -93,6 +94,20 @@ Value Workload::fresh_target() const {
                      models::takes_tokens(config_.model) ? sizes : sizes.slice(0, 1), at::kLong);
 }
 
+std::vector<Batch> Workload::batches_for(const Plan& plan, int count) const {
+  const at::Tensor input = placed(sample_.input.tensor(), at::Device(plan.devices.front()),
+                                  plan.channels_last && plan.devices.front() != "cpu",
+                                  /*copy=*/false);
+  // Another process gets its targets through the host.
+  const at::Device last(process_count(config_) == 1 ? plan.devices.at(plan.stages() - 1) : "cpu");
+  std::vector<Batch> batches;
+  while (std::ssize(batches) < count) {
+    const Value target = fresh_target();
+    batches.push_back({input, target.empty() ? target : Value(target.tensor().to(last))});
+  }
+  return batches;
+}
+
 Options Workload::options(std::optional<int> stages) const {
   Config config = config_;
   config.stages = stages ? stages : config.stages;
@@ -101,6 +116,7 @@ Options Workload::options(std::optional<int> stages) const {
   }
   Options options = pipeline_options(config, static_cast<int>(layers_.size()));
   options.loss = config.mode == "infer" ? Loss() : model_.loss();
+  options.metric = {};
   if (saved_plan_) {
     options = following(*saved_plan_, options, config);
     options.devices = devices_under(*saved_plan_, options);

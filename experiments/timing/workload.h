@@ -25,6 +25,8 @@ class Workload {
   /// Another target for the sample. A memorised batch would give denormal gradients, which are
   /// slow.
   [[nodiscard]] Value fresh_target() const;
+  /// The sample with that many fresh targets, already on the devices of a pipeline's plan.
+  [[nodiscard]] std::vector<Batch> batches_for(const Plan& plan, int count) const;
 
   /// The flags in the library's terms, following `--plan` if it is given. `stages` replaces theirs.
   [[nodiscard]] Options options(std::optional<int> stages = {}) const;

@@ -13,6 +13,7 @@
 #include "experiments/output/report_files.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/schedules.h"
+#include "experiments/training/baseline_threads.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
 #include "runtime/checkpoint/store.h"
@@ -179,7 +180,12 @@ Lineup plan_comparison(const Experiment& experiment, const Config& config) {
                      .options = {.schedule = "sequential"},
                      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
   try {
-    lineup.baseline = plan_run(experiment, lineup.baseline.config, std::nullopt);
+    Job& baseline = lineup.baseline;
+    baseline = plan_run(experiment, baseline.config, std::nullopt);
+    if (!config.threads && baseline.plan.devices.front() == "cpu" && !baseline.finished) {
+      baseline.config.threads = baseline.options.threads =
+          fastest_thread_count(experiment, baseline);
+    }
   } catch (const DoesNotFit& error) {
     lineup.baseline_obstacle = error.what();
   } catch (const std::exception& error) {

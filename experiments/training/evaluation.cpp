@@ -6,6 +6,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <cmath>
 #include <vector>
 
 #include "experiments/cli/process.h"
@@ -50,7 +51,7 @@ void Tally::add(const Result& result, const at::Tensor& targets) {
   total_loss += result.loss * static_cast<double>(targets.size(0));
   if (!targets.is_floating_point()) {
     labels += targets.numel();
-    correct += result.output.argmax(1).eq(targets).sum().item<std::int64_t>();
+    correct += std::isnan(result.metric) ? 0 : std::llround(result.metric);
   }
 }
 

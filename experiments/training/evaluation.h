@@ -22,12 +22,14 @@ struct Tally {
   std::int64_t labels = 0;
   std::int64_t correct = 0;
 
+  /// The result's metric is `count_correct`.
   void add(const Result& result, const at::Tensor& targets);
   /// Nothing if no batch was added.
   [[nodiscard]] std::optional<Score> score() const;
 };
 
 /// Tries each size of test batch. Throws InvalidArgument if the model does not suit the data.
+/// The pipeline must keep its outputs.
 void try_testing(Pipeline& pipeline, const Task& task, std::int64_t batch_size);
 
 /// Scores the pipeline's current weights on the test set. Gives up, with nothing, at a stop signal.

@@ -10,6 +10,7 @@
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
 #include "experiments/training/loader.h"
+#include "experiments/training/pipeline_options.h"
 #include "experiments/training/resumption.h"
 
 namespace millrace::experiments {
@@ -26,7 +27,9 @@ TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
       log_(folder, state.tests),
       display_(config_.schedule()),
       reached_target_(first_to_reach(state.tests, config_.target_accuracy).has_value()),
-      unsaved_(!job.resumed) {}
+      unsaved_(!job.resumed),
+      contention_(pids_on_this_host(config_)),
+      metered_seconds_(state.train_seconds) {}
 
 void TrainingLoop::run() {
   if (state_.steps > 0) {
@@ -66,6 +69,7 @@ std::vector<StageStats> TrainingLoop::stage_times() const {
     stages.at(stage).busy_seconds += earlier_stage_times_[stage].busy_seconds;
     stages.at(stage).waiting_seconds += earlier_stage_times_[stage].waiting_seconds;
     stages.at(stage).replays += earlier_stage_times_[stage].replays;
+    stages.at(stage).captures += earlier_stage_times_[stage].captures;
   }
   return stages;
 }
@@ -171,6 +175,8 @@ void TrainingLoop::test(const Step& step) {
 }
 
 void TrainingLoop::save() {
+  const double before = std::exchange(metered_seconds_, state_.train_seconds);
+  state_.contended_seconds += contention_.take_share() * (state_.train_seconds - before);
   state_.stage_times = stage_times();
   pipeline_.save(checkpoint_folder_, to_notes(flags_, state_), experiment_.task().metadata());
   unsaved_ = false;

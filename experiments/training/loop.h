@@ -10,6 +10,7 @@
 #include "experiments/cli/progress.h"
 #include "experiments/output/metrics.h"
 #include "experiments/training/planning.h"
+#include "runtime/device/cpu_load.h"
 
 namespace millrace::experiments {
 
@@ -64,6 +65,9 @@ class TrainingLoop {
   bool unsaved_;
   Clock::time_point clock_read_at_;
   Clock::time_point saved_at_;
+  ContentionMeter contention_;
+  /// The training time at the meter's last reading.
+  double metered_seconds_;
 };
 
 }  // namespace millrace::experiments

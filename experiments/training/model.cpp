@@ -42,10 +42,11 @@ ScriptModel build(const std::string& name, const models::Shape& shape) {
 
 }  // namespace
 
-void set_tf32(const std::string& on_or_off) {
-  if (!on_or_off.empty()) {
-    at::globalContext().setAllowTF32CuBLAS(on_or_off == "on");
-    at::globalContext().setAllowTF32CuDNN(on_or_off == "on");
+void configure_libtorch(const Config& config) {
+  at::globalContext().setBenchmarkCuDNN(config.cudnn_benchmark == "on");
+  if (!config.tf32.empty()) {
+    at::globalContext().setAllowTF32CuBLAS(config.tf32 == "on");
+    at::globalContext().setAllowTF32CuDNN(config.tf32 == "on");
   }
 }
 

@@ -8,6 +8,7 @@
 #include <string>
 #include <vector>
 
+#include "experiments/config.h"
 #include "experiments/training/losses.h"
 #include "models/registry.h"
 
@@ -36,8 +37,8 @@ struct Model {
   [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
 };
 
-/// Applies `--tf32`, which libtorch keeps for the whole process.
-void set_tf32(const std::string& on_or_off);
+/// Applies `--tf32` and `--cudnn-benchmark`, which libtorch keeps for the whole process.
+void configure_libtorch(const Config& config);
 
 bool is_built_in(const std::string& model);
 

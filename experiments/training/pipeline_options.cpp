@@ -5,13 +5,16 @@
 
 #include <fmt/format.h>
 #include <fmt/ranges.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <cmath>
 
+#include "experiments/training/model.h"
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
 #include "runtime/plan/cut.h"
+#include "runtime/ranks/world.h"
 
 namespace millrace::experiments {
 namespace {
@@ -82,12 +85,15 @@ Options pipeline_options(const Config& config, int layers) {
       .auto_stages = config.auto_stages,
       .memory_limit = config.memory_limit.value_or(0),
       .trace = config.trace,
-      .cuda_graphs = config.cuda_graphs == "on",
+      .cuda_graphs =
+          config.cuda_graphs.empty() ? is_built_in(config.model) : config.cuda_graphs == "on",
       .own_kernels = config.kernels == "own",
       .replicas = config.replicas.value_or(0),
       .auto_replicas = config.auto_replicas,
       .alone = config.alone,
-      .timeout = rank_options(config).timeout};
+      .timeout = rank_options(config).timeout,
+      .keep_outputs = false,
+      .metric = count_correct};
   // With too few layers the balance stays empty, and the library explains.
   const std::int64_t pieces = std::int64_t{options.stages} * default_chunks(options);
   if (config.equal_balance && pieces >= 1 && pieces <= layers) {
@@ -108,6 +114,20 @@ int process_count(const Config& config) { return config.alone ? 1 : rank_count()
 
 int processes_of(const Config& config, const Plan& plan) {
   return std::min(process_count(config), plan.stages() * plan.replicas);
+}
+
+std::vector<int> pids_on_this_host(const Config& config) {
+  const World* const world = world_of(rank_options(config));
+  if (world == nullptr) {
+    return {::getpid()};
+  }
+  std::vector<int> pids;
+  for (const Member& member : world->roster()) {
+    if (member.host == world->roster()[world->rank()].host) {
+      pids.push_back(member.pid);
+    }
+  }
+  return pids;
 }
 
 std::optional<Plan> read_plan(const Config& config) {

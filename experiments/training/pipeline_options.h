@@ -21,6 +21,8 @@ Options rank_options(const Config& config);
 /// Those that were started, and those of them that the plan has a stage for.
 int process_count(const Config& config);
 int processes_of(const Config& config, const Plan& plan);
+/// Of the job's processes.
+std::vector<int> pids_on_this_host(const Config& config);
 
 /// From `--plan`, if given. Throws InvalidArgument.
 std::optional<Plan> read_plan(const Config& config);

@@ -26,7 +26,9 @@ namespace {
 
 /// Returns the plan with its devices and layers filled in.
 Plan try_evaluating(const Experiment& experiment, const Model& model, const Job& job) {
-  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, job.options);
+  Options options = job.options;
+  options.keep_outputs = true;
+  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
   try_testing(pipeline, experiment.task(), test_batch_size(job.config));
   return pipeline.plan();
 }

@@ -44,7 +44,7 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
   TrainingLoop loop(experiment, job, folder, pipeline, state);
   const auto look_back = [&, first_step = state.steps] {
     summary.stage_times = job.finished ? job.finished->state.stage_times : loop.stage_times();
-    report_graph_obstacles(summary.stage_times);
+    report_graph_obstacles(job.config, summary.stage_times);
     if (!job.resumed || state.steps > first_step) {
       write_timeline(folder, pipeline.trace(), timeline_events(job.plan, summary.microbatches),
                      job.config.trace);
@@ -76,6 +76,8 @@ void enter(const RunState& state, Summary& summary) {
   summary.skipped_steps = state.skipped_steps;
   summary.samples_seen = state.samples_seen;
   summary.train_seconds = state.train_seconds;
+  summary.contention = state.train_seconds > 0 ? state.contended_seconds / state.train_seconds : 0;
+  summary.threads_per_stage = state.threads_per_stage;
   summary.target_reached = first_to_reach(state.tests, summary.config.target_accuracy);
 }
 
@@ -127,6 +129,11 @@ Summary run_job(const Experiment& experiment, const Job& job, const fs::path& fo
     announce_resuming(state, experiment, job.config);
   }
   state.planned_steps = experiment.steps();
+  if (!job.finished || state.threads_per_stage == 0) {
+    state.threads_per_stage =
+        resolve(job.options, job.plan, static_cast<int>(job.plan.layers.size()), system_backend())
+            .threads_per_cpu_stage;
+  }
   enter(state, summary);
   io::create_folder(folder);
 

@@ -43,6 +43,8 @@ RunState state_from(const Json& json) {
                  .skipped_steps = json.at("skipped_steps"),
                  .samples_seen = json.at("samples_seen"),
                  .train_seconds = json.at("train_seconds"),
+                 .contended_seconds = json.value("contended_seconds", 0.0),
+                 .threads_per_stage = json.value("threads_per_stage", 0),
                  .since_last_test = {.samples = tally.at("samples"),
                                      .total_loss = loss_from(tally.at("total_loss")),
                                      .labels = tally.at("labels"),
@@ -61,7 +63,8 @@ RunState state_from(const Json& json) {
   for (const Json& stage : json.at("stages")) {
     state.stage_times.push_back({.busy_seconds = stage.at("busy_seconds"),
                                  .waiting_seconds = stage.at("waiting_seconds"),
-                                 .replays = stage.at("graph_replays")});
+                                 .replays = stage.at("graph_replays"),
+                                 .captures = stage.value("graph_captures", 0)});
   }
   return state;
 }
@@ -76,6 +79,8 @@ std::string to_notes(const TrainingFlags& flags, const RunState& state) {
   json["skipped_steps"] = state.skipped_steps;
   json["samples_seen"] = state.samples_seen;
   json["train_seconds"] = state.train_seconds;
+  json["contended_seconds"] = state.contended_seconds;
+  json["threads_per_stage"] = state.threads_per_stage;
   const Tally& tally = state.since_last_test;
   json["since_last_test"] = {{"samples", tally.samples},
                              {"total_loss", loss_json(tally.total_loss)},

@@ -23,6 +23,10 @@ struct RunState {
   std::int64_t skipped_steps = 0;
   std::int64_t samples_seen = 0;
   double train_seconds = 0;
+  /// The part of those that was lost to other programs.
+  double contended_seconds = 0;
+  /// 0 if the checkpoint does not say.
+  int threads_per_stage = 0;
   Tally since_last_test{};
   std::vector<Metrics> tests{};
   /// Since the cut last changed.

@@ -21,7 +21,7 @@ Task::Task(const Config& config, bool test_only, const io::TensorFile& init)
     : config_(config),
       data_(config, test_only, stored_resolution(init.metadata)),
       preprocessing_{.dtype = config.dtype == "float64" ? at::kDouble : at::kFloat} {
-  set_tf32(config.tf32);
+  configure_libtorch(config);
   const Model model = fresh_model();
   parameter_count_ = model.parameter_count;
   std::ranges::for_each(model.warnings, print_warning);

@@ -83,4 +83,12 @@ Loss make_mean_squared_error();
 inline const Loss cross_entropy = detail::make_cross_entropy();
 inline const Loss mean_squared_error = detail::make_mean_squared_error();
 
+/// A number for a micro-batch beside its loss, as a tensor of one element, or undefined for none.
+/// It runs where the loss does, without gradients.
+using Metric = std::function<at::Tensor(const Value& output, const Value& target)>;
+
+/// A metric: how many class indices in the target have the highest of the scores `[N, C, ...]`.
+/// Gives nothing for a target of real numbers.
+at::Tensor count_correct(const Value& output, const Value& target);
+
 }  // namespace millrace

@@ -28,7 +28,7 @@ struct OnlineRule {
 
 /// What carries tensors between stages on GPUs.
 enum class Link : std::uint8_t {
-  automatic,  ///< NCCL between GPUs, an event on one GPU
+  automatic,  ///< between GPUs NCCL, or peer copies if the plan says so; an event on one GPU
   nccl,       ///< NCCL, also on one GPU
   copy,       ///< peer copies, also on one GPU
 };
@@ -96,8 +96,9 @@ struct Options {
   std::int64_t memory_limit = 0;
   /// Record every action and transfer, for `Pipeline::trace()`.
   bool trace = false;
-  /// Replay GPU stages from CUDA graphs, captured at the first push and again after each drain. The
-  /// layers must then do the same for every batch of one shape, and keep no state on the host.
+  /// Replay GPU stages from CUDA graphs, which the first push captures. They outlive a drain,
+  /// unless a tensor's memory, a mode or the batches' shape changes. The layers and the loss must
+  /// then do the same for every batch of one shape, and keep no state on the host.
   /// What cannot be captured runs as usual; `StageStats` says why.
   bool cuda_graphs = false;
   /// Let CPU stages use millrace's kernels where they beat libtorch's. Only the rounding differs.
@@ -116,6 +117,11 @@ struct Options {
   /// Across processes: how long to wait for a rank that does not join, or has fallen silent. The
   /// value of the process's first call counts.
   std::chrono::milliseconds timeout = std::chrono::minutes(2);
+  /// If false, the result of a batch that has a loss comes without outputs, which spares their
+  /// copy to the host.
+  bool keep_outputs = true;
+  /// Summed over the micro-batches of each batch that has a loss, for `Result::metric`.
+  Metric metric{};
 };
 
 }  // namespace millrace

@@ -36,9 +36,12 @@ struct Result {
   /// The batch's mean loss; NaN if none was computed.
   double loss = std::numeric_limits<double>::quiet_NaN();
   Outcome outcome = Outcome::predicted;
+  /// The sum of `Options::metric` over the batch; NaN if there is none.
+  double metric = std::numeric_limits<double>::quiet_NaN();
 };
 
-/// On a GPU these are the device's times, as far as it has come.
+/// On a GPU these are the device's times, as far as it has come. Without a trace, they are
+/// estimated from a sample of its actions.
 struct StageStats {
   double busy_seconds = 0;
   /// Between actions: for a neighbour, or for a push. Not from a drain to the next push.
@@ -47,6 +50,8 @@ struct StageStats {
   /// not.
   std::int64_t replays = 0;
   std::string graph_obstacle{};
+  /// How often the stage has captured its graphs.
+  std::int64_t captures = 0;
 };
 
 struct Stats {

@@ -35,6 +35,9 @@ struct Plan {
   int advised_microbatches = 0;
   /// `Options::replicas`, if given, wins.
   int replicas = 1;
+  /// Between GPUs of one process, peer copies were measured to be faster than NCCL.
+  /// `Options::link`, if given, wins.
+  bool peer_copies = false;
 
   [[nodiscard]] int stages() const {
     return chunks > 0 ? static_cast<int>(balance.size()) / chunks : 0;

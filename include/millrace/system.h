@@ -16,6 +16,9 @@ struct SystemInfo {
   std::string why_no_gpus{};
   /// What CPU affinity and the container's quota allow.
   int cpu_threads = 1;
+  /// The host has an NVIDIA GPU or driver that this build cannot use, such as a driver that is too
+  /// old. The default devices are then an error, and not the CPU.
+  bool gpus_unusable = false;
 };
 
 SystemInfo system_info();

@@ -2,6 +2,8 @@
 
 #include <millrace/error.h>
 
+#include <ATen/Context.h>
+
 #include <algorithm>
 
 #include "runtime/kernels/own_kernels.h"
@@ -47,8 +49,11 @@ bool activations_matter(const Trial& trial) {
 }  // namespace
 
 bool suits_channels_last(const Trial& trial) {
-  // oneDNN's convolutions are channels-last inside; cuDNN's only for 16-bit types.
-  const bool kernels_gain = trial.memory.is_cpu() || trial.options.autocast_bfloat16;
+  // oneDNN's convolutions are channels-last inside; cuDNN's only on the tensor cores.
+  const bool kernels_gain =
+      trial.stream.device().is_cpu() || trial.options.autocast_bfloat16 ||
+      at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV) ==
+          at::Float32Precision::TF32;
   const bool convolves = std::ranges::any_of(trial.layers, [](const Layer& layer) {
     return std::ranges::any_of(layer.parameters, is_float_image, &NamedTensor::tensor);
   });

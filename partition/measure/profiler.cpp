@@ -10,7 +10,9 @@
 #include <map>
 
 #include "partition/measure/footprint.h"
+#include "partition/measure/pass_timer.h"
 #include "runtime/engine/intake.h"
+#include "runtime/engine/setup.h"
 #include "runtime/model/run.h"
 #include "runtime/optim/updater.h"
 
@@ -25,13 +27,8 @@ constexpr std::array kTimes{&LayerCost::forward,        &LayerCost::backward,
                             &LayerCost::backward_input, &LayerCost::backward_weights,
                             &LayerCost::update,         &LayerCost::copy};
 
-double seconds_for(Stream& stream, c10::function_ref<void()> work) {
-  using Clock = std::chrono::steady_clock;
-  stream.synchronize();
-  const Clock::time_point start = Clock::now();
-  work();
-  stream.synchronize();
-  return std::chrono::duration<double>(Clock::now() - start).count();
+PassTimer timer_for(const Trial& trial) {
+  return {trial.stream, trial.options.cuda_graphs && graph_obstacle_in(trial.options) == nullptr};
 }
 
 /// What each measurement of one layer includes, but a stage pays at most once for all of its own.
@@ -46,16 +43,19 @@ Overheads measure_overheads(const Trial& trial) {
   const Tensors one{at::ones({1}, trial.memory)};
   const Grafted nothing = graft({{.places = {0}, .requires_grad = {true}}, one});
   Overheads least;
+  PassTimer timer = timer_for(trial);
   for (int run = 0; run < kMostRuns; ++run) {
-    least.waiting = std::min(least.waiting, seconds_for(trial.stream, [] {}));
-    least.backward = std::min(least.backward, seconds_for(trial.stream, [&] {
-                                differentiate(nothing.value.tensors(), one, nothing.leaves);
-                              }));
+    timer.restart();
+    least.waiting = std::min(least.waiting, timer.seconds_for([] {}));
+    least.backward = std::min(least.backward, timer.seconds_for([&] {
+      differentiate(nothing.value.tensors(), one, nothing.leaves);
+    }));
   }
   return least;
 }
 
-void time_update(const Trial& trial, const LayerTrial& layer, Tensors gradients, LayerCost& cost) {
+void time_update(const Trial& trial, PassTimer& timer, const LayerTrial& layer, Tensors gradients,
+                 LayerCost& cost) {
   Tensors weights;
   for (const auto& [name, parameter] : layer.trainable()) {
     weights.push_back(parameter.variable_data().clone());
@@ -63,17 +63,18 @@ void time_update(const Trial& trial, const LayerTrial& layer, Tensors gradients,
   Updater updater({.optimizer = harmless_stand_in(trial.options.optimizer)}, layer.trainable());
   const auto update = [&] { updater.step(weights, gradients, 0); };
   update();  // The first one also makes the optimizer's state.
-  cost.update = seconds_for(trial.stream, update);
+  cost.update = timer.seconds_for(update);
   const Tensors copies = cloned(weights);
-  cost.copy = seconds_for(trial.stream, [&] { at::_foreach_copy_(copies, weights); });
+  cost.copy = timer.seconds_for([&] { at::_foreach_copy_(copies, weights); });
 }
 
-std::vector<LayerCost> time_layers(const Trial& trial, bool split_backward) {
+std::vector<LayerCost> time_layers(const Trial& trial, PassTimer& timer, bool split_backward) {
   using Wanted = LayerTrial::Wanted;
   std::vector<LayerCost> costs;
+  timer.restart();
   trial.walk([&](LayerTrial& layer) {
     LayerCost& cost = costs.emplace_back();
-    cost.forward = seconds_for(trial.stream, [&] { layer.forward(); });
+    cost.forward = timer.seconds_for([&] { layer.forward(); });
     if (!trial.options.loss) {
       return;
     }
@@ -81,7 +82,7 @@ std::vector<LayerCost> time_layers(const Trial& trial, bool split_backward) {
     Tensors gradients;
     const auto time_backward = [&](Wanted wanted) {
       gradients.clear();
-      return seconds_for(trial.stream, [&] { gradients = layer.backward(seeds, wanted); });
+      return timer.seconds_for([&] { gradients = layer.backward(seeds, wanted); });
     };
     const bool has_weights = !layer.trainable().empty();
     if (has_weights && split_backward) {
@@ -96,7 +97,7 @@ std::vector<LayerCost> time_layers(const Trial& trial, bool split_backward) {
     if (!split_backward) {
       cost.backward_input = cost.backward_weights = cost.backward / 2;
     }
-    time_update(trial, layer, std::move(gradients), cost);
+    time_update(trial, timer, layer, std::move(gradients), cost);
   });
   return costs;
 }
@@ -104,10 +105,14 @@ std::vector<LayerCost> time_layers(const Trial& trial, bool split_backward) {
 std::vector<LayerCost> least_times(const Trial& trial, const Overheads& overheads,
                                    bool split_backward, int fewest_runs) {
   using Clock = std::chrono::steady_clock;
-  const Clock::time_point deadline = Clock::now() + kTimeForMoreRuns;
-  std::vector<LayerCost> least = time_layers(trial, split_backward);
+  PassTimer timer = timer_for(trial);
+  const Clock::time_point start = Clock::now();
+  std::vector<LayerCost> least = time_layers(trial, timer, split_backward);
+  // On a GPU, the first run may mostly be cuDNN's autotuning.
+  const Clock::time_point deadline =
+      (trial.stream.device().is_cpu() ? start : Clock::now()) + kTimeForMoreRuns;
   for (int run = 1; run < fewest_runs || (run < kMostRuns && Clock::now() < deadline); ++run) {
-    const std::vector<LayerCost> costs = time_layers(trial, split_backward);
+    const std::vector<LayerCost> costs = time_layers(trial, timer, split_backward);
     for (std::size_t i = 0; i < least.size(); ++i) {
       for (double LayerCost::* time : kTimes) {
         least[i].*time = std::min(least[i].*time, costs[i].*time);

@@ -18,7 +18,7 @@ struct Seat {
   double memory_limit = 0;
   /// To the next stage, or from the last to the first.
   LinkProfile link{};
-  /// To the stage's other replicas. Processes form a ring; in one process all send to the first.
+  /// To the stage's other replicas. An all-reduce forms a ring; otherwise all send to the first.
   LinkProfile replica_link{};
   bool reduces_in_a_ring = true;
 };

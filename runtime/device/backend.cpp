@@ -1,13 +1,34 @@
 #include "runtime/device/backend.h"
 
+#include <algorithm>
 #include <stdexcept>
 
 #include "runtime/device/cpu_quota.h"
 
 namespace millrace {
 
-std::unique_ptr<Graph> Stream::capture(c10::function_ref<void()> /*work*/) {
+std::unique_ptr<Graph> Stream::capture(c10::function_ref<void()> /*work*/,
+                                       std::span<const at::Generator> /*generators*/) {
   throw std::logic_error("only GPUs have graphs");
+}
+
+EventPtr Stream::record_pooled(bool timed) {
+  if (!events_) {
+    return nullptr;
+  }
+  const std::pair<int, bool> kind(device_.index(), timed);
+  std::unique_ptr<Event> event = events_->take(kind);
+  if (!event) {
+    // With spares, since jitter would otherwise raise the number in use long into a run.
+    constexpr int kSpares = 127;
+    for (int spare = 0; spare < kSpares; ++spare) {
+      events_->put(kind, new_event(timed));
+    }
+    event = new_event(timed);
+  }
+  mark(*event);
+  return {event.release(),
+          [pool = events_, kind](Event* used) { pool->put(kind, std::unique_ptr<Event>(used)); }};
 }
 
 void Backend::describe(SystemInfo& info) const {
@@ -24,7 +45,19 @@ std::unique_ptr<Stream> Backend::current_stream(at::Device device) {
   return std::make_unique<Stream>(device);
 }
 
-std::unique_ptr<Wire> Backend::connect(at::Device /*from*/, at::Device /*to*/) {
+std::shared_ptr<Wire> Backend::connect(const std::vector<at::Device>& gpus) {
+  std::vector<int> numbers;
+  std::ranges::transform(gpus, std::back_inserter(numbers), &at::Device::index);
+  std::unique_ptr<Wire> wire = wires_->take(numbers);
+  return {(wire ? std::move(wire) : new_wire(numbers)).release(),
+          [pool = wires_, numbers](Wire* used) {
+            if (std::unique_ptr<Wire> own(used); !own->is_aborted()) {
+              pool->put(numbers, std::move(own));
+            }
+          }};
+}
+
+std::unique_ptr<Wire> Backend::new_wire(const std::vector<int>& /*gpus*/) {
   throw std::logic_error("only GPUs are connected by wires");
 }
 

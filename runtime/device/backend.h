@@ -2,6 +2,7 @@
 
 #include <millrace/system.h>
 
+#include <ATen/core/Generator.h>
 #include <ATen/core/Tensor.h>
 #include <c10/util/FunctionRef.h>
 
@@ -9,8 +10,11 @@
 #include <memory>
 #include <span>
 #include <string>
+#include <utility>
+#include <vector>
 
 #include "runtime/ranks/circle.h"
+#include "runtime/util/pool.h"
 
 // All that the runtime knows of devices. The base classes are the CPU, where work is done when it
 // is issued. A back end adds GPUs, and never decides what waits for what: that is left to the
@@ -32,6 +36,8 @@ class Event {
 
 /// Null stands for an event that is already done.
 using EventPtr = std::shared_ptr<const Event>;
+/// By GPU, and by whether they take the time.
+using EventPool = Pool<std::pair<int, bool>, Event>;
 
 /// Captured work, which reads and writes the very memory that it was captured with.
 class Graph {
@@ -45,7 +51,9 @@ class Graph {
 /// Work on one device, done in the order in which it was issued.
 class Stream {
  public:
-  explicit Stream(at::Device device) : device_(device) {}
+  /// The host has no events, and so no pool of them.
+  explicit Stream(at::Device device, std::shared_ptr<EventPool> events = nullptr)
+      : device_(device), events_(std::move(events)) {}
   virtual ~Stream() = default;
 
   [[nodiscard]] at::Device device() const { return device_; }
@@ -54,9 +62,9 @@ class Stream {
   virtual void run(c10::function_ref<void()> work) { work(); }
   /// Calls `work` under a name that the device's own profiler shows.
   virtual void annotate(const char* /*name*/, c10::function_ref<void()> work) { work(); }
-  virtual EventPtr record() { return nullptr; }
+  EventPtr record() { return record_pooled(/*timed=*/false); }
   /// An event that also takes the time, which makes it dearer to wait for.
-  virtual EventPtr record_timed() { return nullptr; }
+  EventPtr record_timed() { return record_pooled(/*timed=*/true); }
   /// Holds later work on this stream back until the event is done.
   virtual void wait(const EventPtr& event) {
     if (event) {
@@ -65,13 +73,16 @@ class Stream {
   }
   /// Keeps the memory of another stream's tensor from being reused while this one works on it.
   virtual void retain(const at::Tensor& /*tensor*/) {}
+  /// Keeps a GPU busy for at least that long, so that later work queues up behind.
+  virtual void delay(double /*seconds*/) {}
 
   // For these two, inside `run`, no other thread of the process may be using a GPU.
   /// Calls `work`, but throws if that makes the host wait for the device, which no graph can hold.
   virtual void forbid_waits(c10::function_ref<void()> work) { work(); }
   /// Calls `work`, whose tensor operations are recorded and not done. What it allocates stays the
-  /// graph's. Throws if that is not possible.
-  virtual std::unique_ptr<Graph> capture(c10::function_ref<void()> work);
+  /// graph's. Each replay draws from `generators` as they are then. Throws if that is not possible.
+  virtual std::unique_ptr<Graph> capture(c10::function_ref<void()> work,
+                                         std::span<const at::Generator> generators);
 
   /// Blocks the calling thread until the work so far is done.
   void synchronize() {
@@ -81,22 +92,51 @@ class Stream {
   }
 
  private:
+  EventPtr record_pooled(bool timed);
+  virtual std::unique_ptr<Event> new_event(bool /*timed*/) { return nullptr; }
+  /// Moves an event of this device to the end of the work so far.
+  virtual void mark(Event& /*event*/) {}
+
   at::Device device_;
+  std::shared_ptr<EventPool> events_;
 };
 
-/// One direction of an NCCL connection. Only one thread may use the wires of a process.
+/// NCCL communicators for some GPUs of this process, one each. Only one thread of a pipeline may
+/// use its wires.
 class Wire {
  public:
   virtual ~Wire() = default;
 
-  /// Issues the sends and the receives as one group. Each pair is dense, with equal strides.
+  /// From the first GPU to the last. Issues the sends and the receives as one group. Each pair is
+  /// dense, with equal strides.
   virtual void transmit(std::span<const at::Tensor> from, Stream& sender,
                         std::span<const at::Tensor> to, Stream& receiver) = 0;
+  /// Replaces each GPU's contiguous tensor of real numbers with the sum of all.
+  virtual void all_reduce(std::span<const at::Tensor> tensors,
+                          std::span<const std::unique_ptr<Stream>> streams) = 0;
   /// Throws if a transfer has failed since.
   virtual void check() = 0;
-  /// Gives up unfinished transfers, so that their streams can go on.
+  /// Gives up unfinished transfers, so that their streams can go on. No transfer may follow.
   virtual void abort() noexcept = 0;
+  [[nodiscard]] virtual bool is_aborted() const = 0;
 };
+
+/// A circle of GPUs between two pipelines.
+struct IdleCircle {
+  IdleCircle(std::unique_ptr<Circle> idle, std::int64_t its_signature)
+      : circle(std::move(idle)), signature(its_signature) {}
+  ~IdleCircle() {
+    if (circle) {
+      circle->close();
+    }
+  }
+
+  std::unique_ptr<Circle> circle;
+  /// Equal on ranks that hold the same circle and have made the same number of transfers over it.
+  std::int64_t signature;
+};
+/// By this process's GPU, and the ranks.
+using CirclePool = Pool<std::pair<int, std::vector<int>>, IdleCircle>;
 
 struct DeviceInfo {
   /// Equal for devices that are equally fast.
@@ -120,17 +160,34 @@ class Backend {
   virtual std::unique_ptr<Stream> new_stream(at::Device device, Purpose purpose);
   /// The stream that the calling thread's own work goes to.
   virtual std::unique_ptr<Stream> current_stream(at::Device device);
-  virtual std::unique_ptr<Wire> connect(at::Device from, at::Device to);
+  /// An idle wire between these GPUs, or else a new one, which takes NCCL about a second. The wire
+  /// must be idle again, or aborted, when it is released.
+  std::shared_ptr<Wire> connect(const std::vector<at::Device>& gpus);
   /// Connects a GPU each of several processes.
   virtual std::unique_ptr<Circle> join(const Meeting& meeting);
+  CirclePool& idle_circles() { return circles_; }
   /// Uninitialised host memory that a GPU can copy to and from without blocking.
   virtual at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format);
+  [[nodiscard]] virtual bool is_pinned(const at::Tensor& /*tensor*/) const { return false; }
 
   // These two let a back end simulate GPUs in host memory.
   [[nodiscard]] virtual at::Device memory_of(at::Device device) const { return device; }
   [[nodiscard]] virtual at::Device device_of(const at::Tensor& tensor) const {
     return tensor.device();
   }
+
+ protected:
+  /// For the streams of GPUs.
+  [[nodiscard]] const std::shared_ptr<EventPool>& events() const { return events_; }
+
+ private:
+  using WirePool = Pool<std::vector<int>, Wire>;
+
+  virtual std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus);
+
+  std::shared_ptr<EventPool> events_ = std::make_shared<EventPool>();
+  std::shared_ptr<WirePool> wires_ = std::make_shared<WirePool>();
+  CirclePool circles_;
 };
 
 /// The back end that the build chose.

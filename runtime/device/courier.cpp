@@ -4,6 +4,8 @@
 
 #include <fmt/format.h>
 
+#include <algorithm>
+
 #include "runtime/util/errors.h"
 
 namespace millrace {
@@ -13,9 +15,8 @@ constexpr std::chrono::milliseconds kWatchInterval{20};
 
 }  // namespace
 
-Courier::Courier(std::vector<Route*> routes, OnFailure on_failure,
-                 std::chrono::milliseconds patience)
-    : routes_(std::move(routes)),
+Courier::Courier(std::vector<Wire*> wires, OnFailure on_failure, std::chrono::milliseconds patience)
+    : wires_(std::move(wires)),
       on_failure_(std::move(on_failure)),
       patience_(patience),
       thread_([this] { work(); }) {}
@@ -23,20 +24,40 @@ Courier::Courier(std::vector<Route*> routes, OnFailure on_failure,
 Courier::~Courier() { orders_.close(); }
 
 void Courier::send(Route& route, Parcel parcel, std::function<void(Parcel)> deliver) {
-  orders_.push({&route, std::move(parcel), std::move(deliver)});
+  orders_.push([this, &route, parcel = std::move(parcel), deliver = std::move(deliver)] {
+    Parcel carried = route.carry(parcel);
+    follow(parcel.ready, carried.ready);
+    deliver(std::move(carried));
+  });
+}
+
+void Courier::sum(AllReduce& all_reduce, std::vector<Parcel> parcels,
+                  std::function<void(std::vector<Parcel>)> deliver) {
+  orders_.push([this, &all_reduce, parcels = std::move(parcels), deliver = std::move(deliver)] {
+    std::vector<Parcel> sums = all_reduce.sum(parcels);
+    // The patience starts only once every GPU's data is ready.
+    for (const Parcel& parcel : parcels) {
+      follow(parcel.ready, parcel.ready);
+    }
+    for (const Parcel& sum : sums) {
+      follow(parcels.back().ready, sum.ready);
+    }
+    deliver(std::move(sums));
+  });
+}
+
+void Courier::follow(EventPtr ready, EventPtr arrived) {
+  if (under_way_.empty()) {
+    last_progress_ = Clock::now();
+  }
+  under_way_.push_back({std::move(ready), std::move(arrived)});
 }
 
 void Courier::work() {
   try {
     while (!orders_.closed()) {
-      if (std::optional<Order> order =
-              under_way_.empty() ? orders_.pop() : orders_.pop(kWatchInterval)) {
-        Parcel carried = order->route->carry(order->parcel);
-        if (under_way_.empty()) {
-          last_progress_ = Clock::now();
-        }
-        under_way_.push_back({order->parcel.ready, carried.ready});
-        order->deliver(std::move(carried));
+      if (const auto order = under_way_.empty() ? orders_.pop() : orders_.pop(kWatchInterval)) {
+        (*order)();
       }
       watch();
     }
@@ -47,9 +68,7 @@ void Courier::work() {
     // First, so that nobody takes the data of an aborted transfer for a result.
     on_failure_(std::make_exception_ptr(
         Error("a transfer between GPUs failed: " + message_of(std::current_exception()))));
-    for (Route* route : routes_) {
-      route->wire()->abort();
-    }
+    std::ranges::for_each(wires_, &Wire::abort);
   }
 }
 
@@ -62,9 +81,7 @@ void Courier::watch() {
   if (under_way_.empty()) {
     return;
   }
-  for (Route* route : routes_) {
-    route->wire()->check();
-  }
+  std::ranges::for_each(wires_, &Wire::check);
   if (!under_way_.front().ready->done()) {
     last_progress_ = now;
   } else if (now - last_progress_ > patience_) {

@@ -7,6 +7,7 @@
 #include <thread>
 #include <vector>
 
+#include "runtime/device/all_reduce.h"
 #include "runtime/device/route.h"
 #include "runtime/util/channel.h"
 
@@ -20,36 +21,34 @@ class Courier {
   using OnFailure = std::function<void(std::exception_ptr)>;
 
   /// A transfer fails if it takes longer than `patience` once its data is ready.
-  Courier(std::vector<Route*> routes, OnFailure on_failure,
+  Courier(std::vector<Wire*> wires, OnFailure on_failure,
           std::chrono::milliseconds patience = std::chrono::minutes(2));
   /// Drops what has not been issued, and waits for the rest.
   ~Courier();
   Courier(const Courier&) = delete;
   Courier& operator=(const Courier&) = delete;
 
-  /// `deliver` is called on the courier's thread, in the order of the calls.
+  // `deliver` is called on the courier's thread, in the order of the calls.
   void send(Route& route, Parcel parcel, std::function<void(Parcel)> deliver);
+  void sum(AllReduce& all_reduce, std::vector<Parcel> parcels,
+           std::function<void(std::vector<Parcel>)> deliver);
 
  private:
   using Clock = std::chrono::steady_clock;
 
-  struct Order {
-    Route* route = nullptr;
-    Parcel parcel;
-    std::function<void(Parcel)> deliver;
-  };
   struct Transfer {
     EventPtr ready;
     EventPtr arrived;
   };
 
   void work();
+  void follow(EventPtr ready, EventPtr arrived);
   void watch();
 
-  std::vector<Route*> routes_;
+  std::vector<Wire*> wires_;
   OnFailure on_failure_;
   std::chrono::milliseconds patience_;
-  Channel<Order> orders_;
+  Channel<std::function<void()>> orders_;
   std::deque<Transfer> under_way_;
   Clock::time_point last_progress_;
   std::jthread thread_;

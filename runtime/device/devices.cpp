@@ -44,6 +44,11 @@ std::vector<at::Device> find_devices(const std::vector<std::string>& names,
     backend.describe(info);
   }
   if (names.empty() || names == std::vector<std::string>{"auto"}) {
+    if (info.gpus_unusable) {
+      throw InvalidArgument(fmt::format(
+          "this host's GPUs cannot be used: {}; to run on the CPU, give the device 'cpu'",
+          info.why_no_gpus));
+    }
     return find_devices({info.gpus > 0 ? "cuda" : "cpu"}, backend);
   }
 

@@ -3,6 +3,8 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 
+#include "runtime/model/placement.h"
+
 namespace millrace {
 
 std::int64_t Parcel::bytes() const {
@@ -22,7 +24,7 @@ void open(const Parcel& parcel, Stream& stream) {
   }
 }
 
-Route::Route(Backend& backend, at::Device from, at::Device to, std::unique_ptr<Wire> wire,
+Route::Route(Backend& backend, at::Device from, at::Device to, std::shared_ptr<Wire> wire,
              Trace* trace)
     : backend_(backend),
       from_(from),
@@ -60,7 +62,7 @@ at::Tensor Route::allocate_like(const at::Tensor& tensor) const {
                       : at::empty_like(tensor, tensor.options().device(backend_.memory_of(to_)));
 }
 
-Parcel Route::carry(const Parcel& parcel) {
+Parcel Route::carry(const Parcel& parcel, bool channels_last) {
   const auto travels = [memory = backend_.memory_of(from_)](const at::Tensor& tensor) {
     return tensor.defined() && tensor.device() == memory;
   };
@@ -101,6 +103,16 @@ Parcel Route::carry(const Parcel& parcel) {
     result.ready = sender_->record();
   }
 
+  if (channels_last) {
+    receiver_->wait(result.ready);
+    receiver_->run([&] {
+      for (at::Tensor& copy : copies) {
+        copy = placed(copy, copy.device(), channels_last, /*copy=*/false);
+      }
+    });
+    result.ready = receiver_->record();
+  }
+
   auto copy = copies.begin();
   for (const at::Tensor& tensor : parcel.tensors) {
     result.tensors.push_back(travels(tensor) ? *copy++ : tensor);
@@ -123,7 +135,7 @@ std::unique_ptr<Route> connect(Backend& backend, at::Device from, at::Device to,
     return nullptr;
   }
   return std::make_unique<Route>(
-      backend, from, to, between_gpus && link != Link::copy ? backend.connect(from, to) : nullptr,
+      backend, from, to, between_gpus && link != Link::copy ? backend.connect({from, to}) : nullptr,
       trace);
 }
 

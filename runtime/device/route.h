@@ -25,12 +25,13 @@ void open(const Parcel& parcel, Stream& stream);
 class Route {
  public:
   /// Without a wire, it uses the copy engines. `trace` may be null.
-  Route(Backend& backend, at::Device from, at::Device to, std::unique_ptr<Wire> wire = nullptr,
+  Route(Backend& backend, at::Device from, at::Device to, std::shared_ptr<Wire> wire = nullptr,
         Trace* trace = nullptr);
 
   /// The copies have the same dtypes and shapes; dense tensors also keep their strides. A tensor
-  /// that a layer on a GPU has put on the CPU stays there.
-  Parcel carry(const Parcel& parcel);
+  /// that a layer on a GPU has put on the CPU stays there. With `channels_last`, images that go to
+  /// a GPU are rearranged there.
+  Parcel carry(const Parcel& parcel, bool channels_last = false);
   void synchronize();
 
   [[nodiscard]] Wire* wire() const { return wire_.get(); }
@@ -45,7 +46,7 @@ class Route {
   /// The same stream if only one GPU is involved.
   std::shared_ptr<Stream> sender_;
   std::shared_ptr<Stream> receiver_;
-  std::unique_ptr<Wire> wire_;
+  std::shared_ptr<Wire> wire_;
   std::optional<Stopwatch> stopwatch_;
 };
 

@@ -1,5 +1,8 @@
 #include "runtime/device/stopwatch.h"
 
+#include <algorithm>
+#include <utility>
+
 namespace millrace {
 namespace {
 
@@ -7,6 +10,10 @@ using Seconds = std::chrono::duration<double>;
 
 /// A GPU gives intervals in single precision, which resolves a microsecond for about this long.
 constexpr std::chrono::seconds kAnchorLife{8};
+
+// Of each period's pieces, the first are timed. They are consecutive, so as to span whole steps.
+constexpr std::int64_t kSamplePeriod = 1024;
+constexpr std::int64_t kSampleSize = 96;
 
 }  // namespace
 
@@ -21,8 +28,28 @@ Stopwatch::Stopwatch(Stream& stream, Trace* trace, std::string track)
   }
 }
 
+std::optional<std::int64_t> Stopwatch::sample() {
+  if (stream_.device().is_cpu() || (trace_ != nullptr && trace_->has_room())) {
+    return 0;
+  }
+  const std::lock_guard lock(mutex_);
+  if (pieces_++ % kSamplePeriod < kSampleSize) {
+    return std::exchange(untimed_, 0);
+  }
+  ++untimed_;
+  return std::nullopt;
+}
+
 void Stopwatch::time(const TraceEntry& entry, c10::function_ref<void()> work) {
-  Lap lap{entry, mark(), {}};
+  const std::optional<std::int64_t> untimed_before = sample();
+  if (!untimed_before) {
+    stream_.annotate(entry.name, work);
+    if (trace_ != nullptr) {
+      trace_->add(entry);  // It is full, and counts what it drops.
+    }
+    return;
+  }
+  Lap lap{entry, mark(), {}, *untimed_before};
   stream_.annotate(entry.name, work);
   lap.end = mark();
 
@@ -38,6 +65,13 @@ void Stopwatch::time(const TraceEntry& entry, c10::function_ref<void()> work) {
 void Stopwatch::pause() {
   const std::lock_guard lock(mutex_);
   count_ended_laps();
+  if (untimed_ > 0) {
+    const Lap end{.start = mark(), .untimed_before = std::exchange(untimed_, 0)};
+    end.start.event->wait();
+    count_gap(end);
+  }
+  pieces_ = sampled_ = 0;
+  sampled_seconds_ = 0;
   last_end_.reset();
 }
 
@@ -59,11 +93,28 @@ Stopwatch::Clock::time_point Stopwatch::time_of(const Mark& mark) const {
   return anchor_.time + std::chrono::duration_cast<Clock::duration>(since);
 }
 
+void Stopwatch::count_gap(const Lap& lap) {
+  if (!last_end_) {
+    return;
+  }
+  const double gap = Seconds(time_of(lap.start) - *last_end_).count();
+  double busy = 0;
+  if (lap.untimed_before > 0) {
+    const double mean =
+        std::exchange(sampled_seconds_, 0) / static_cast<double>(std::exchange(sampled_, 0));
+    busy = std::min(gap, mean * static_cast<double>(lap.untimed_before));
+  }
+  totals_.busy_seconds += busy;
+  totals_.waiting_seconds += gap - busy;
+}
+
 void Stopwatch::count(const Lap& lap) {
+  count_gap(lap);
   const Clock::time_point start = time_of(lap.start);
   const Clock::time_point end = time_of(lap.end);
   totals_.busy_seconds += Seconds(end - start).count();
-  totals_.waiting_seconds += Seconds(start - last_end_.value_or(start)).count();
+  sampled_seconds_ += Seconds(end - start).count();
+  ++sampled_;
   last_end_ = end;
   if (end - anchor_.time > kAnchorLife) {
     anchor_ = {lap.end.event, end};

@@ -14,6 +14,9 @@ namespace millrace {
 
 /// Times pieces of one stream's work by its device's clock, and never waits for the device.
 /// Any thread may call it.
+///
+/// A GPU's timed events are expensive, so unless a trace still has room, only a sample of its
+/// pieces is timed. The others are taken to last as long as the sampled ones before them.
 class Stopwatch {
  public:
   /// With a trace, each piece goes onto a new track of it.
@@ -38,10 +41,16 @@ class Stopwatch {
     TraceEntry entry;
     Mark start;
     Mark end;
+    /// The untimed pieces since the previous lap.
+    std::int64_t untimed_before = 0;
   };
 
   Mark mark() { return {stream_.record_timed(), Clock::now()}; }
   [[nodiscard]] Clock::time_point time_of(const Mark& mark) const;
+  /// Of the next piece: nothing if it is not to be timed, and else its `untimed_before`.
+  std::optional<std::int64_t> sample();
+  /// The time between the previous lap and this one.
+  void count_gap(const Lap& lap);
   void count(const Lap& lap);
   void count_ended_laps();
 
@@ -54,6 +63,12 @@ class Stopwatch {
   std::deque<Lap> running_;
   std::optional<Clock::time_point> last_end_;
   StageStats totals_;
+  /// Since the last pause, and since the last lap.
+  std::int64_t pieces_ = 0;
+  std::int64_t untimed_ = 0;
+  /// The laps since the last untimed piece, and their time.
+  std::int64_t sampled_ = 0;
+  double sampled_seconds_ = 0;
 };
 
 }  // namespace millrace

@@ -26,12 +26,18 @@ Chunk::Chunk(const Blueprint& blueprint, int replica, int index, at::Device memo
       outlet_(outlet),
       state_(blueprint, {replica, index}),
       learner_(blueprint, index, state_, memory),
-      has_twin_here_(blueprint.setup.workers_here(blueprint.topology.stage_of(index)).size() > 1) {}
+      has_twin_here_(blueprint.setup.workers_here(blueprint.topology.stage_of(index)).size() > 1),
+      generators_(memory) {}
 
 void Chunk::take() {
-  state_.place(memory_, blueprint_.plan.channels_last);
+  if (replays_.empty()) {
+    state_.place(memory_, blueprint_.plan.channels_last);
+    segments_ = find_segments(layers_, state_, blueprint_.setup.trained_by == &kZeroBubble);
+  } else {
+    state_.take_again();
+  }
   learner_.restart();
-  segments_ = find_segments(layers_, state_, blueprint_.setup.trained_by == &kZeroBubble);
+  graph_modes_ = graph_modes();
   modes_ = blueprint_.shares_modules ? Modes() : Modes(layers_);
   parameters_checked_ = false;
   finite_buffers_.clear();
@@ -42,9 +48,18 @@ void Chunk::take() {
 }
 
 void Chunk::give_back() {
-  replays_.clear();
-  learner_.end_stream();
   state_.give_back();
+  if (replays_.empty() || state_.buffers_move()) {
+    drop_graphs();
+    state_.release();
+  }
+}
+
+void Chunk::import_optimizer(const TensorMap& saved) {
+  // The state gets new memory.
+  drop_graphs();
+  learner_.restart();
+  learner_.updater().import_state(saved, state_.data());
 }
 
 void Chunk::rest() {
@@ -68,7 +83,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
     case Op::forward:
       return forward(action.work, job, in, backward_is_next || !blueprint_.options.recompute);
     case Op::infer:
-      return infer(action.work, job, in);
+      return job->kind == Job::Kind::capture ? capture(*job, in) : infer(action.work, job, in);
     case Op::backward:
     case Op::backward_input:
       return backward(action, std::move(in));
@@ -99,7 +114,7 @@ Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
   stash.replay = replay_for(work, *job, in, stash.version.get());
   if (stash.replay) {
     stash.tape = {stash.replay, &stash.replay->tape()};
-    return pass_on(work, job, stash.replay->forward(in.front().packed(), target_in(in)));
+    return pass_on(work, job, replay_forward(*stash.replay, work, *job, in));
   }
   learner_.versions().bind(stash.version);
   stash.target = unpack(target_in(in));
@@ -140,7 +155,7 @@ Messages Chunk::infer(const Work& work, const JobPtr& job, const Messages& in) {
   const c10::NoGradGuard no_grad;
   // A pipeline that trains has graphs only for that.
   if (const auto replay = blueprint_.options.loss ? nullptr : replay_for(work, *job, in, nullptr)) {
-    return pass_on(work, job, replay->forward(in.front().packed(), target_in(in)));
+    return pass_on(work, job, replay_forward(*replay, work, *job, in));
   }
   learner_.versions().bind(nullptr);
   Outcome outcome;
@@ -149,15 +164,16 @@ Messages Chunk::infer(const Work& work, const JobPtr& job, const Messages& in) {
   return pass_on(work, job, outcome);
 }
 
+DrawKey Chunk::key_for(const Work& work, const Job& job, int layer) const {
+  return {job.seed, job.step, microbatch_of(work, job), layer,
+          blueprint_.options.recompute && !job.evaluates()};
+}
+
 Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                        Outcome& outcome) {
   const Options& options = blueprint_.options;
   const Autocast autocast(memory_.type(), options.autocast_bfloat16);
   const UseStandIns stand_ins(state_.stand_ins());
-  const auto key_of = [&](int layer) {
-    return DrawKey{job.seed, job.step, microbatch_of(work, job), layer,
-                   options.recompute && !job.evaluates()};
-  };
 
   const auto finish = [&](const Value& output) -> Tensors {
     outcome.packed = pack(output);
@@ -176,10 +192,13 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
       return {};
     }
     outcome.loss = run_loss(options.loss, outcome.output, target,
-                            key_of(static_cast<int>(blueprint_.layers.size())));
+                            key_for(work, job, static_cast<int>(blueprint_.layers.size())));
+    if (options.metric) {
+      outcome.metric = run_metric(options.metric, outcome.output, target);
+    }
     return {outcome.loss};
   };
-  Tape tape(segments_, state_, input, key_of(first_layer_), finish);
+  Tape tape(segments_, state_, input, key_for(work, job, first_layer_), finish);
   learner_.versions().keep_layers_changes();
   return tape;
 }
@@ -196,7 +215,7 @@ Messages Chunk::pass_on(const Work& work, const JobPtr& job, const Outcome& outc
   if (!is_last()) {
     return {Message::of(outcome.packed)};
   }
-  outlet_->add(job, work.microbatch, outcome.output, outcome.loss, stream_);
+  outlet_->add(job, work.microbatch, outcome, stream_);
   return {};
 }
 

@@ -24,12 +24,16 @@ class Chunk {
   Chunk(const Chunk&) = delete;
   Chunk& operator=(const Chunk&) = delete;
 
+  /// Before `take`: drops the graphs, unless they still fit the layers as the user has left them.
+  void drop_stale_graphs();
   /// Takes the layers over from the user, as they are now.
   void take();
   /// Leaves the modules with their master weights, in the user's modes.
   void rest();
-  /// After `rest`, undoes what else `take` did, except for the move to the device.
+  /// After `rest`, undoes what else `take` did, except for the move to the device. The graphs stay.
   void give_back();
+  /// Between `take` and the first job.
+  void import_optimizer(const TensorMap& saved);
 
   [[nodiscard]] int replica() const { return replica_; }
   [[nodiscard]] int index() const { return index_; }
@@ -46,9 +50,6 @@ class Chunk {
   /// Carries out an action other than a transfer. `backward_is_next` spares a recomputation.
   Messages run(const Action& action, const JobPtr& job, Messages in, bool backward_is_next);
 
-  /// On a GPU, captures graphs for micro-batches like this one of `job`. Nothing may be under way.
-  /// Leaves no trace, and gives a sample for the next chunk; nothing if the layers failed.
-  std::optional<Packed> capture(const Job& job, const Packed& input, const Packed& target);
   /// Adds what it has to say of graphs. Any thread may call it.
   void report(StageStats& stats) const;
 
@@ -67,12 +68,20 @@ class Chunk {
     Tensors buffers{};
   };
 
+  /// What the graphs were asked for, and what the layers made of it.
+  struct Sample {
+    Packed input;
+    Packed target;
+    Packed output{};
+  };
+
   Messages forward(const Work& work, const JobPtr& job, const Messages& in, bool keep_tape);
   Messages infer(const Work& work, const JobPtr& job, const Messages& in);
   Messages backward(const Action& action, Messages in);
   void backward_weights(const Work& work);
   Messages update(const Action& action, const Job& job);
 
+  [[nodiscard]] DrawKey key_for(const Work& work, const Job& job, int layer) const;
   Tape run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                   Outcome& outcome);
   Messages pass_on(const Work& work, const JobPtr& job, const Outcome& outcome);
@@ -83,9 +92,17 @@ class Chunk {
   void refuse_buffers_that_a_twin_shares();
 
   // In chunk_capture.cpp.
-  [[nodiscard]] const char* obstacle_in_options() const;
+  /// A capture job's action. Passes on a sample for the next chunk, which is empty if the layers
+  /// failed.
+  Messages capture(const Job& job, const Messages& in);
+  /// Leaves no trace in the weights or buffers.
+  Packed try_capture(const Job& job, const Packed& input, const Packed& target);
   Packed warm_up(const Job& job, const Packed& input, const Packed& target, bool differentiates);
   void capture_graphs(const Job& job, const Packed& input, const Packed& target);
+  void drop_graphs();
+  /// The modules' modes, and libtorch's choices of precision: all is frozen into a graph.
+  [[nodiscard]] std::vector<bool> graph_modes() const;
+  Outcome replay_forward(Replay& replay, const Work& work, const Job& job, const Messages& in);
   /// One that is free and suits the micro-batch, or null.
   std::shared_ptr<Replay> replay_for(const Work& work, const Job& job, const Messages& in,
                                      const void* version);
@@ -122,7 +139,11 @@ class Chunk {
   double lr_ = 0;
 
   // Only with Options::cuda_graphs.
+  std::optional<Sample> sample_;
+  std::vector<bool> graph_modes_;
+  GraphGenerators generators_;
   std::vector<std::shared_ptr<Replay>> replays_;
+  std::atomic<std::int64_t> captures_ = 0;
   std::atomic<std::int64_t> replayed_passes_ = 0;
   mutable std::mutex obstacle_mutex_;
   std::string obstacle_;

@@ -2,6 +2,7 @@
 
 #include <millrace/error.h>
 
+#include <ATen/Context.h>
 #include <c10/core/GradMode.h>
 
 #include <algorithm>
@@ -12,47 +13,77 @@
 #include "runtime/util/errors.h"
 
 namespace millrace {
+namespace {
 
-const char* Chunk::obstacle_in_options() const {
-  if (blueprint_.shares_modules) {
-    return "one module runs in several stages";
+constexpr const char* kOnCpu = "it is on the CPU";
+
+}  // namespace
+
+std::vector<bool> Chunk::graph_modes() const {
+  std::vector<bool> modes = Modes(layers_).flags();
+  const at::Context& context = at::globalContext();
+  for (const at::Float32Op op : {at::Float32Op::MATMUL, at::Float32Op::CONV, at::Float32Op::RNN}) {
+    modes.push_back(context.float32Precision(at::Float32Backend::CUDA, op) ==
+                    at::Float32Precision::TF32);
   }
-  if (!blueprint_.options.loss) {
-    return nullptr;
-  }
-  if (blueprint_.options.recompute) {
-    return "a graph keeps its activations, which recomputation is meant to drop";
-  }
-  if (blueprint_.setup.schedule == &kZeroBubble) {
-    return "a split backward pass is not captured";
-  }
-  return skips() ? "skipping a batch needs the host's verdict on each step" : nullptr;
+  modes.push_back(context.deterministicCuDNN() || context.deterministicAlgorithms());
+  return modes;
 }
 
-std::optional<Packed> Chunk::capture(const Job& job, const Packed& input, const Packed& target) {
-  const bool trains = job.kind == Job::Kind::train;
+void Chunk::drop_stale_graphs() {
+  if (!replays_.empty() && !(state_.is_as_given_back() && graph_modes() == graph_modes_)) {
+    drop_graphs();
+  }
+}
+
+void Chunk::drop_graphs() {
+  sample_.reset();
+  replays_.clear();
+  generators_ = GraphGenerators(memory_);
+  learner_.drop_graphs();
+}
+
+Messages Chunk::capture(const Job& job, const Messages& in) {
+  Sample sample{in.front().packed(), target_in(in)};
+  if (!sample_ || !is_like(sample.input, sample_->input) ||
+      !is_like(sample.target, sample_->target)) {
+    // libtorch allows a process one capture at a time, and nothing that frees memory meanwhile.
+    static std::mutex capturing;
+    const std::lock_guard lock(capturing);
+    drop_graphs();
+    learner_.restart();
+    if (!sample.input.tensors.empty()) {
+      sample.output = try_capture(job, sample.input, sample.target);
+    }
+    sample_ = std::move(sample);
+  }
+  return is_last() ? Messages() : Messages{Message::of(sample_->output)};
+}
+
+Packed Chunk::try_capture(const Job& job, const Packed& input, const Packed& target) {
+  const bool trains = job.has_loss;
   const bool on_gpu = !stream_.device().is_cpu();
   const c10::AutoGradMode grad_mode(trains);
-  modes_.set_evaluating(!trains);
   learner_.versions().bind(nullptr);
   const Tensors buffers = cloned(state_.buffers());
   // A layer may change its own weight.
   Tensors weights;
 
-  std::optional<Packed> output;
+  Packed output;
   try {
     weights = cloned(state_.data());
     // The first run also lets the libraries choose their kernels and make their workspaces.
     output = warm_up(job, input, target, trains && on_gpu);
-    if (const char* obstacle = on_gpu ? obstacle_in_options() : "it is on the CPU") {
+    if (const char* obstacle = on_gpu ? graph_obstacle_in(blueprint_.options) : kOnCpu) {
       throw Error(obstacle);
     }
     const auto is_elsewhere = [&](const at::Tensor& tensor) { return tensor.device() != memory_; };
     if (std::ranges::any_of(input.tensors, is_elsewhere) ||
-        std::ranges::any_of(output->tensors, is_elsewhere)) {
+        std::ranges::any_of(output.tensors, is_elsewhere)) {
       throw Error("it takes or gives a tensor on the CPU, whose numbers a graph would freeze");
     }
     capture_graphs(job, input, target);
+    ++captures_;
   } catch (const RuinedCapture&) {
     throw;
   } catch (const LayerFailure& failure) {
@@ -63,6 +94,10 @@ std::optional<Packed> Chunk::capture(const Job& job, const Packed& input, const 
     note_obstacle(message_of(std::current_exception()));
   }
   learner_.versions().bind(nullptr);
+  if (replays_.empty()) {
+    drop_graphs();
+    learner_.restart();
+  }
   state_.restore_buffers(buffers);
   for (std::size_t i = 0; i < weights.size(); ++i) {
     state_.data()[i].copy_(weights[i]);
@@ -85,18 +120,15 @@ Packed Chunk::warm_up(const Job& job, const Packed& input, const Packed& target,
 }
 
 void Chunk::capture_graphs(const Job& job, const Packed& input, const Packed& target) {
-  const bool trains = job.kind == Job::Kind::train;
-  const std::uint64_t draws = KeyedDraws::count();
-  stream_.forbid_waits([&] { warm_up(job, input, target, trains); });
-  if (KeyedDraws::count() != draws) {
-    throw Error("a layer draws random numbers, which a graph would repeat");
-  }
+  const bool trains = job.has_loss;
+  generators_.lend_to([&] { stream_.forbid_waits([&] { warm_up(job, input, target, trains); }); });
   if (state_.buffers_move()) {
     throw Error("a layer gives its buffer new memory");
   }
 
   const Topology& topology = blueprint_.topology;
-  const auto microbatches = static_cast<int>(job.shares.size());
+  const int microbatches =
+      (static_cast<int>(job.shares.size()) + topology.replicas - 1) / topology.replicas;
   const int under_way =
       blueprint_.setup.schedule->activations(topology, topology.stage_of(index_), microbatches);
   const int count = trains ? (is_exact() ? std::min(under_way, microbatches) : under_way) : 1;
@@ -106,8 +138,8 @@ void Chunk::capture_graphs(const Job& job, const Packed& input, const Packed& ta
   for (const Versions::Version& version :
        trains ? learner_.versions().reserve(count) : std::vector<Versions::Version>(1)) {
     learner_.versions().bind(version);
-    replays_.push_back(
-        std::make_shared<Replay>(stream_, version.get(), input, target, forward, trains));
+    replays_.push_back(std::make_shared<Replay>(stream_, version.get(), input, target, generators_,
+                                                forward, trains));
   }
   if (trains) {
     learner_.capture_update(stream_, replays_.front()->parameters());
@@ -117,10 +149,11 @@ void Chunk::capture_graphs(const Job& job, const Packed& input, const Packed& ta
 std::shared_ptr<Replay> Chunk::replay_for(const Work& work, const Job& job, const Messages& in,
                                           const void* version) {
   // A micro-batch in which nothing counts has no loss.
-  if (replays_.empty() || (is_last() && job.has_loss && job.shares[work.microbatch] == 0)) {
+  if (replays_.empty() ||
+      (is_last() && job.has_loss && job.shares[microbatch_of(work, job)] == 0)) {
     return nullptr;
   }
-  if (!replays_.front()->takes(in.front().packed(), target_in(in))) {
+  if (!is_like(in.front().packed(), sample_->input) || !is_like(target_in(in), sample_->target)) {
     note_obstacle("a micro-batch had another shape than the first since the last drain");
     return nullptr;
   }
@@ -133,6 +166,12 @@ std::shared_ptr<Replay> Chunk::replay_for(const Work& work, const Job& job, cons
   return nullptr;
 }
 
+Outcome Chunk::replay_forward(Replay& replay, const Work& work, const Job& job,
+                              const Messages& in) {
+  generators_.seed(key_for(work, job, first_layer_));
+  return replay.forward(in.front().packed(), target_in(in), !is_last() || job.wants_outputs);
+}
+
 void Chunk::note_obstacle(const std::string& obstacle) {
   const std::lock_guard lock(obstacle_mutex_);
   if (obstacle_.empty()) {
@@ -142,9 +181,10 @@ void Chunk::note_obstacle(const std::string& obstacle) {
 
 void Chunk::report(StageStats& stats) const {
   stats.replays += replayed_passes_ + learner_.replayed_updates();
+  stats.captures = std::max<std::int64_t>(stats.captures, captures_);
   const std::lock_guard lock(obstacle_mutex_);
-  if (stats.graph_obstacle.empty()) {
-    stats.graph_obstacle = obstacle_;
+  if (blueprint_.options.cuda_graphs && stats.graph_obstacle.empty()) {
+    stats.graph_obstacle = stream_.device().is_cpu() ? kOnCpu : obstacle_;
   }
 }
 

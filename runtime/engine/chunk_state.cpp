@@ -56,8 +56,9 @@ ChunkState::ChunkState(const Blueprint& blueprint, const Holder& self)
 }
 
 void ChunkState::place(at::Device memory, bool channels_last) {
+  release();
+  rearranged_.clear();
   leaves_.clear();
-  data_.clear();
   stand_ins_.clear();
   buffers_.clear();
   buffer_memory_.clear();
@@ -74,7 +75,7 @@ void ChunkState::place(at::Device memory, bool channels_last) {
       stand_ins_.push_back({parameter, leaf});
     } else {
       if (parameter.is_contiguous() && parameter.strides() != data_.back().strides()) {
-        rearranged_.push_back(parameter);
+        rearranged_.push_back(index_of(parameter));
       }
       parameter.set_data(data_.back());
     }
@@ -94,11 +95,49 @@ void ChunkState::place(at::Device memory, bool channels_last) {
 }
 
 void ChunkState::give_back() {
-  for (const at::Tensor& parameter : std::exchange(rearranged_, {})) {
+  for (const int index : rearranged_) {
+    const at::Tensor& parameter = parameters_[index].tensor;
     parameter.set_data(
         placed(parameter, parameter.device(), /*channels_last=*/false, /*copy=*/true));
   }
+  given_.emplace();
+  const auto note = [&](const at::Tensor& tensor) {
+    given_->push_back({tensor, tensor.variable_data(), tensor.requires_grad(),
+                       tensor.is_inference() ? 0 : tensor._version()});
+  };
+  std::ranges::for_each(parameters_, note, &NamedTensor::tensor);
+  std::ranges::for_each(users_buffers_, note);
+}
+
+void ChunkState::release() {
   data_.clear();
+  given_.reset();
+}
+
+bool ChunkState::is_as_given_back() const {
+  return given_ && std::ranges::all_of(*given_, [](const Given& given) {
+           const auto& [tensor, memory, requires_grad, changes] = given;
+           return tensor.has_storage() && tensor.const_data_ptr() == memory.const_data_ptr() &&
+                  tensor.dtype() == memory.dtype() && tensor.sizes() == memory.sizes() &&
+                  tensor.strides() == memory.strides() && tensor.requires_grad() == requires_grad;
+         });
+}
+
+void ChunkState::take_again() {
+  for (const auto& [tensor, memory, requires_grad, changes] : *given_) {
+    // The graphs' tapes have saved these tensors, and are meant to see the user's new numbers.
+    if (!tensor.is_inference()) {
+      c10::VariableVersion(tensor.unsafeGetTensorImpl()->version_counter()).set_version(changes);
+    }
+  }
+  given_.reset();
+  for (const int index : rearranged_) {
+    const at::Tensor& parameter = parameters_[index].tensor;
+    parameter.set_data(data_[index].copy_(parameter.variable_data()));
+  }
+  for (const auto& [original, replica] : stand_ins_) {
+    replica.variable_data().copy_(original.variable_data());
+  }
 }
 
 bool ChunkState::shares_memory_with(const at::Tensor& tensor) const {

@@ -2,6 +2,7 @@
 
 #include <c10/util/FunctionRef.h>
 
+#include <optional>
 #include <span>
 #include <unordered_map>
 #include <vector>
@@ -25,6 +26,13 @@ class ChunkState {
   void place(at::Device memory, bool channels_last);
   /// Leaves the state on its device, but in the layout that the user gave it.
   void give_back();
+  /// After `give_back`, frees the memory that only this chunk has.
+  void release();
+  /// Whether the user's tensors have changed at most their numbers since `give_back`, and nothing
+  /// has been released.
+  [[nodiscard]] bool is_as_given_back() const;
+  /// Then, in place of `place`: takes those numbers into the memory that the state had before.
+  void take_again();
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
   [[nodiscard]] std::span<const NamedTensor> owned() const {
@@ -50,6 +58,16 @@ class ChunkState {
   bool buffers_move();
 
  private:
+  /// One of the user's tensors, as it was when it was given back.
+  struct Given {
+    at::Tensor tensor;
+    /// Holding it keeps its address from being reused.
+    at::Tensor memory;
+    bool requires_grad = false;
+    /// Autograd's count of in-place changes.
+    std::int64_t changes = 0;
+  };
+
   [[nodiscard]] bool holds(const at::Tensor& tensor) const {
     return blueprint_.holder_of(tensor) == self_;
   }
@@ -66,8 +84,9 @@ class ChunkState {
   Tensors buffers_;
   std::vector<const void*> buffer_memory_;
   bool buffers_move_ = false;
-  /// The parameters that the user had contiguous.
-  Tensors rearranged_;
+  /// The indices of the parameters that the user had contiguous.
+  std::vector<int> rearranged_;
+  std::optional<std::vector<Given>> given_;
   Tensors leaves_;
   Tensors data_;
   std::vector<StandIn> stand_ins_;

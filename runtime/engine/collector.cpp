@@ -58,13 +58,20 @@ void Collector::publish(const Pending& pending) {
   const Job& job = *pending.job;
   std::vector<Tensors> outputs;
   Tensors losses;
-  for (const Tensors& part : pending.parts) {
-    outputs.resize(std::max(outputs.size(), part.size() - 1));
-    for (std::size_t i = 0; i < part.size(); ++i) {
-      if (part[i].defined()) {
-        (i + 1 < part.size() ? outputs[i] : losses).push_back(part[i]);
-      }
+  Tensors metrics;
+  const auto add = [](Tensors& pieces, const at::Tensor& piece) {
+    if (piece.defined()) {
+      pieces.push_back(piece);
     }
+  };
+  for (const Tensors& part : pending.parts) {
+    const std::size_t count = part.size() - 2;
+    outputs.resize(std::max(outputs.size(), count));
+    for (std::size_t i = 0; i < count; ++i) {
+      add(outputs[i], part[i]);
+    }
+    add(losses, part[count]);
+    add(metrics, part[count + 1]);
   }
 
   Result result{.index = job.index};
@@ -74,6 +81,10 @@ void Collector::publish(const Pending& pending) {
   }
   if (!losses.empty()) {
     result.loss = mean_loss(join_replicas(losses), job.shares);
+  }
+  if (!metrics.empty()) {
+    const at::Tensor all = join_replicas(metrics);
+    result.metric = (all.dim() == 0 ? all : all.sum(at::kDouble)).item<double>();
   }
   if (job.kind == Job::Kind::train) {
     const bool finite = std::isfinite(result.loss);

@@ -2,6 +2,8 @@
 
 #include <c10/core/InferenceMode.h>
 
+#include <algorithm>
+
 #include "runtime/engine/intake.h"
 #include "runtime/remote/liaison.h"
 
@@ -26,7 +28,7 @@ Crew::Crew(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison
     Outlet* outlet = nullptr;
     if (const int last = setup.worker_of(replica, setup.stages() - 1); setup.is_here(last)) {
       outlet = &outlets_
-                    .try_emplace(replica, backend, setup.devices[last], replica, ledger,
+                    .try_emplace(replica, backend, setup.devices[last], replica, ledger, post_,
                                  trace_.get(), on_result, on_failure)
                     .first->second;
     }
@@ -83,6 +85,8 @@ void Crew::take_net() {
   // Tensors made in the caller's inference mode could not be trained on.
   const c10::InferenceMode normal_tensors(false);
   move_other_layers_to_host();
+  // All look before any takes, since they may share tensors.
+  std::ranges::for_each(chunks_, &Chunk::drop_stale_graphs);
   on_callers_streams([](Chunk& chunk) { chunk.take(); });
   if (blueprint_.shares_modules) {
     shared_modes_ = Modes(blueprint_.layers);
@@ -92,12 +96,12 @@ void Crew::take_net() {
 
 void Crew::give_net_back() {
   const c10::InferenceMode normal_tensors(false);
+  await_callers_streams();  // No job may have come to wait for them.
   on_callers_streams([](Chunk& chunk) { chunk.give_back(); });
   for (Worker& worker : workers_) {
     worker.stopwatch().pause();
   }
   has_net_ = false;
-  has_captured_ = false;
 }
 
 void Crew::settle() {
@@ -124,6 +128,8 @@ void Crew::on_callers_streams(c10::function_ref<void(Chunk&)> work) {
   fence_.clear();
   for (Chunk* chunk : chunks_) {
     const std::unique_ptr<Stream> stream = backend_.current_stream(chunk->device());
+    // A stand-in is a copy of what an earlier chunk has placed, perhaps on another GPU.
+    stream->wait(fence_.empty() ? nullptr : fence_.back());
     stream->run([&] { work(*chunk); });
     fence_.push_back(stream->record());
   }
@@ -173,11 +179,6 @@ bool Crew::must_idle_for(bool evaluates) const {
 
 void Crew::start(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches) {
   const Setup& setup = blueprint_.setup;
-  const Job::Kind usual = blueprint_.options.loss ? Job::Kind::train : Job::Kind::predict;
-  if (blueprint_.options.cuda_graphs && graph_obstacle() == nullptr && job->kind == usual &&
-      !std::exchange(has_captured_, true)) {
-    capture_graphs(job, microbatches.front());
-  }
   const int last = setup.chunks() - 1;
   for (int replica = 0; replica < setup.replicas; ++replica) {
     const Portion& portion = job->agenda->portions[replica];
@@ -195,6 +196,11 @@ void Crew::start(const std::shared_ptr<Job>& job, std::vector<Admitted> microbat
 }
 
 void Crew::submit(const std::shared_ptr<Job>& job) {
+  // Nothing else may run in this process beside a capture.
+  const bool captures = job->kind == Job::Kind::capture;
+  if (std::exchange(last_job_captured_, captures) || captures) {
+    ledger_.wait_until_idle();
+  }
   if (must_idle_for(job->evaluates())) {
     ledger_.wait_until_idle();
     shared_modes_.set_evaluating(job->evaluates());
@@ -202,7 +208,7 @@ void Crew::submit(const std::shared_ptr<Job>& job) {
   job->fence = std::exchange(fence_, {});
   job->unfinished += static_cast<int>(workers_.size()) + post_.carriers();
   for (const auto& [replica, outlet] : outlets_) {
-    job->unfinished += job->agenda->portions[replica].count > 0 ? 1 : 0;
+    job->unfinished += job->has_result() && job->agenda->portions[replica].count > 0 ? 1 : 0;
   }
   ledger_.begin(*job);
   post_.put(job);
@@ -216,11 +222,7 @@ void Crew::add_times(std::vector<StageStats>& stages) {
   }
   for (const Chunk* chunk : chunks_) {
     if (chunk->replica() == 0) {
-      StageStats& stage = stages[blueprint_.topology.stage_of(chunk->index())];
-      chunk->report(stage);
-      if (blueprint_.options.cuda_graphs && graph_obstacle() != nullptr) {
-        stage.graph_obstacle = graph_obstacle();
-      }
+      chunk->report(stages[blueprint_.topology.stage_of(chunk->index())]);
     }
   }
 }

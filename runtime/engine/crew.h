@@ -79,16 +79,6 @@ class Crew {
 
   void move_other_layers_to_host() const;
 
-  // In crew_capture.cpp.
-  /// Why no stage can have graphs, or null.
-  [[nodiscard]] const char* graph_obstacle() const;
-  /// Has each chunk in turn capture its graphs for micro-batches like this one, while all else
-  /// rests.
-  void capture_graphs(const JobPtr& job, const Admitted& sample);
-  /// On its worker's thread. Gives a sample for the next chunk.
-  std::optional<Message> capture_chunk(int index, const JobPtr& job, const Message& input,
-                                       const Message& target);
-
   const Blueprint& blueprint_;
   Backend& backend_;
   Ledger& ledger_;
@@ -102,7 +92,7 @@ class Crew {
   std::vector<Chunk*> chunks_;
 
   bool has_net_ = false;
-  bool has_captured_ = false;
+  bool last_job_captured_ = false;
   /// Of all layers, if chunks share modules.
   Modes shared_modes_;
   std::vector<EventPtr> fence_;

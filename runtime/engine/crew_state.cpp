@@ -56,8 +56,7 @@ void Crew::export_optimizer(TensorMap& into) {
 
 void Crew::import_optimizer(const TensorMap& saved) {
   const c10::InferenceMode trainable_tensors(false);
-  on_callers_streams(
-      [&](Chunk& chunk) { chunk.learner().updater().import_state(saved, chunk.state().data()); });
+  on_callers_streams([&](Chunk& chunk) { chunk.import_optimizer(saved); });
   await_callers_streams();
 }
 

@@ -141,7 +141,7 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
       job->kind = Job::Kind::evaluate;
       job->index = index;
       job->step = -1 - index;
-      job->wants_outputs = true;
+      job->wants_result = true;
       ledger_.wait_for_room();
       submit_batch(job, prepared[index]);
     }
@@ -210,7 +210,7 @@ std::int64_t Engine::submit_push(const Batch& batch) {
   job->kind = prepared.has_loss ? Job::Kind::train : Job::Kind::predict;
   job->index = so_far.pushed;
   job->step = prepared.has_loss ? so_far.steps : -1 - so_far.pushed;
-  job->wants_outputs = options.keep_results;
+  job->wants_result = options.keep_results;
   if (prepared.has_loss) {
     const double factor = options.lr_schedule ? options.lr_schedule(job->step) : 1;
     require_rate(factor, "the factor from lr_schedule");
@@ -222,9 +222,11 @@ std::int64_t Engine::submit_push(const Batch& batch) {
 
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
   const Setup& setup = blueprint_.setup;
+  const Options& options = blueprint_.options;
   const bool trains = job->kind == Job::Kind::train;
   job->seed = seed_;
   job->has_loss = batch.has_loss;
+  job->wants_outputs = job->wants_result && (options.keep_outputs || !batch.has_loss);
   job->shares = batch.shares;
   job->call = {.kind = trains ? Call::Kind::train : Call::Kind::infer,
                .microbatches = static_cast<int>(batch.microbatches.size()),
@@ -245,15 +247,38 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
     }
   }
   take_net();
+  // A pipeline that trains has graphs only for that.
+  if (options.cuda_graphs && !std::ranges::all_of(setup.devices, &at::Device::is_cpu) &&
+      job->kind == (options.loss ? Job::Kind::train : Job::Kind::predict) &&
+      !std::exchange(has_captured_, true)) {
+    submit_capture(*job, admitted);
+  }
   batches_since_drain_ += trains && !setup.schedule->exact ? 1 : 0;
   buffers_differ_ =
       buffers_differ_ || (trains && setup.replicas > 1 && has_buffers(blueprint_.layers));
   submit(job, std::move(admitted));
 }
 
+void Engine::submit_capture(const Job& first, const std::vector<Admitted>& microbatches) {
+  std::vector<Admitted> samples;
+  for (const Portion& portion : first.agenda->portions) {
+    if (portion.count > 0) {
+      samples.push_back(microbatches[portion.first]);
+    }
+  }
+  const auto job = std::make_shared<Job>();
+  job->kind = Job::Kind::capture;
+  job->has_loss = first.has_loss;
+  // They tell the chunks how many micro-batches to expect, and that each has a loss.
+  job->shares.assign(microbatches.size(), 1 / static_cast<double>(microbatches.size()));
+  job->call = {.kind = Call::Kind::infer, .microbatches = static_cast<int>(samples.size())};
+  job->agenda = crew_.agenda_for(job->call, 0);
+  submit(job, std::move(samples));
+}
+
 void Engine::submit(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches) {
   job->serial = jobs_++;
-  if (job->kind != Job::Kind::drain) {
+  if (job->has_result()) {
     ++job->unfinished;
     collector_.expect(job);
   }
@@ -287,6 +312,7 @@ void Engine::settle() {
 void Engine::give_net_back() {
   crew_.settle();
   crew_.give_net_back();
+  has_captured_ = false;
   if (followers_) {
     followers_->settle(/*give_net_back=*/true, ledger_.stats(), crew_.trace());
   }

@@ -54,6 +54,8 @@ class Engine {
   [[nodiscard]] Prepared prepare(const Batch& batch) const;
   std::int64_t submit_push(const Batch& batch);
   void submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch);
+  /// For batches like `first`.
+  void submit_capture(const Job& first, const std::vector<Admitted>& microbatches);
   void submit(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches);
 
   /// Drains.
@@ -84,6 +86,8 @@ class Engine {
   std::int64_t batches_since_drain_ = 0;
   /// Whether the replicas' buffers may differ, as batch norm's do after training.
   bool buffers_differ_ = false;
+  /// Whether the chunks have been asked for graphs since the network was taken.
+  bool has_captured_ = false;
 };
 
 }  // namespace millrace

@@ -4,6 +4,7 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_norm.h>
+#include <ATen/ops/empty_like.h>
 #include <ATen/ops/stack.h>
 #include <ATen/ops/zeros.h>
 #include <ATen/ops/zeros_like.h>
@@ -14,6 +15,14 @@
 #include "runtime/optim/updater.h"
 
 namespace millrace {
+namespace {
+
+/// As the replicas' sums are. `conform` would copy them too, but with a kernel each.
+bool is_part_of_more(const at::Tensor& gradient) {
+  return gradient.has_storage() && gradient.storage().nbytes() > gradient.nbytes();
+}
+
+}  // namespace
 
 void Gradients::add(std::span<const int> indices, Tensors gradients, const Tensors& weights) {
   Tensors sums;
@@ -31,6 +40,9 @@ void Gradients::add(std::span<const int> indices, Tensors gradients, const Tenso
     } else if (const at::Tensor& home = homes_[indices[i]]; home.defined()) {
       homes.push_back(sum = home);
       firsts.push_back(gradients[i].is_sparse() ? gradients[i].to_dense() : gradients[i]);
+    } else if (is_part_of_more(gradients[i])) {
+      homes.push_back(sum = at::empty_like(weights[indices[i]]));
+      firsts.push_back(std::move(gradients[i]));
     } else {
       sum = conform(std::move(gradients[i]), weights[indices[i]]);
     }

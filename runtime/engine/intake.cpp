@@ -134,13 +134,26 @@ Message admit(const Value& value, at::Device device, bool channels_last, Backend
   message.packing.requires_grad.assign(message.parcel.tensors.size(), false);
 
   const at::Device source = backend.device_of(value.tensors().front());
-  const bool pin = source.is_cpu() && !device.is_cpu();
+  Parcel& parcel = message.parcel;
+  const bool uploads = source.is_cpu() && !device.is_cpu();
+  if (uploads && std::ranges::all_of(parcel.tensors, [&](const at::Tensor& tensor) {
+        return tensor.is_contiguous() && backend.is_pinned(tensor);
+      })) {
+    parcel = post.import(std::move(parcel), source, device, channels_last);
+    // The caller may then reuse its memory. This is sooner done than a copy on the host.
+    parcel.ready->wait();
+    return message;
+  }
+
   const std::unique_ptr<Stream> callers = backend.current_stream(source);
   callers->run([&] {
-    for (at::Tensor& tensor : message.parcel.tensors) {
+    for (at::Tensor& tensor : parcel.tensors) {
       const at::MemoryFormat format = format_for(tensor, channels_last);
+      // A GPU rearranges far faster than the host.
       const at::Tensor copy =
-          pin ? backend.pinned_like(tensor, format) : at::empty_like(tensor, {}, format);
+          uploads ? backend.pinned_like(
+                        tensor, tensor.is_contiguous() ? at::MemoryFormat::Contiguous : format)
+                  : at::empty_like(tensor, {}, format);
       if (source.is_cpu() && device.is_cpu()) {
         copy_on_this_thread(copy, tensor);
       } else {
@@ -149,8 +162,8 @@ Message admit(const Value& value, at::Device device, bool channels_last, Backend
       tensor = copy;
     }
   });
-  message.parcel.ready = callers->record();
-  message.parcel = post.import(std::move(message.parcel), source, device);
+  parcel.ready = callers->record();
+  parcel = post.import(std::move(parcel), source, device, uploads && channels_last);
   return message;
 }
 

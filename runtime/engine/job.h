@@ -2,7 +2,6 @@
 
 #include <atomic>
 #include <cstdint>
-#include <functional>
 #include <memory>
 #include <vector>
 
@@ -12,9 +11,18 @@
 
 namespace millrace {
 
-/// One push, evaluated batch or drain. Every worker gets every job, in the same order.
+/// One push, evaluated batch, drain or capture of graphs. Every worker gets every job, in the same
+/// order.
 struct Job {
-  enum class Kind : std::uint8_t { train, predict, evaluate, drain };
+  enum class Kind : std::uint8_t {
+    train,
+    predict,
+    evaluate,
+    drain,
+    /// Runs as an inference of one sample micro-batch a replica, for which each chunk makes its
+    /// graphs.
+    capture,
+  };
 
   Kind kind{};
   Call call{};
@@ -34,17 +42,19 @@ struct Job {
   std::int64_t first_batch = 0;
   double lr = 0;
   bool has_loss = false;
+  bool wants_result = false;
   bool wants_outputs = false;
   /// Each micro-batch's part in the loss. They add up to 1.
   std::vector<double> shares;
   /// What the caller has done to the weights, which the workers must wait for.
   std::vector<EventPtr> fence;
-  /// If given, each worker calls it first, with its stage and on its stream.
-  std::function<void(int stage)> errand;
   /// The threads of this process, and on rank 0 the result, that have yet to finish.
   mutable std::atomic<int> unfinished = 0;
 
-  [[nodiscard]] bool evaluates() const { return kind == Kind::predict || kind == Kind::evaluate; }
+  [[nodiscard]] bool has_result() const { return kind != Kind::drain && kind != Kind::capture; }
+  [[nodiscard]] bool evaluates() const {
+    return kind == Kind::predict || kind == Kind::evaluate || (kind == Kind::capture && !has_loss);
+  }
 };
 
 using JobPtr = std::shared_ptr<const Job>;
@@ -63,6 +73,15 @@ struct Message {
 
   static Message of(const Packed& packed) { return {{detached(packed.tensors)}, packed.packing}; }
   [[nodiscard]] Packed packed() const { return {packing, parcel.tensors}; }
+
+  /// Of gradient sums: takes in what the host knows of another replica's.
+  void add_marks_of(const Message& other) {
+    skip_batch = skip_batch || other.skip_batch;
+    has_gradient.resize(other.has_gradient.size());
+    for (std::size_t i = 0; i < has_gradient.size(); ++i) {
+      has_gradient[i] = has_gradient[i] || other.has_gradient[i];
+    }
+  }
 };
 
 }  // namespace millrace

@@ -15,6 +15,10 @@ Learner::Learner(const Blueprint& blueprint, int chunk, const ChunkState& state,
       updater_(blueprint.options, state.owned()) {}
 
 void Learner::restart() {
+  if (versions_.is_reserved()) {
+    versions_.restart();
+    return;
+  }
   const Schedule* schedule = blueprint_.setup.schedule;
   const int delay = schedule->delay(blueprint_.topology, blueprint_.topology.stage_of(chunk_));
   const OnlineRule rule =
@@ -30,7 +34,7 @@ void Learner::restart() {
       Versions(std::move(trainable), delay > 0, rule.reach * lookahead_for(delay, rule.damping));
 }
 
-void Learner::end_stream() {
+void Learner::drop_graphs() {
   update_graph_.reset();
   graph_gradients_ = gradients_.settle({}, {});
   versions_ = {};
@@ -44,7 +48,7 @@ void Learner::capture_update(Stream& stream, std::span<const int> parameters) {
   graph_lr_ = at::zeros({}, at::TensorOptions(memory_).dtype(at::kFloat));
   updater_.make_state(state_.data(), graph_gradients_);
   update_graph_ =
-      stream.capture([&] { updater_.step(state_.data(), graph_gradients_, graph_lr_); });
+      stream.capture([&] { updater_.step(state_.data(), graph_gradients_, graph_lr_); }, {});
 }
 
 void Learner::step(const Tensors& gradients, double lr) {

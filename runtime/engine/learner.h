@@ -23,7 +23,8 @@ class Learner {
 
   /// Starts a stream from the weights as they are now.
   void restart();
-  void end_stream();
+  /// Frees what outlives a stream for the graphs' sake. A restart must come before the next batch.
+  void drop_graphs();
   Versions& versions() { return versions_; }
   Updater& updater() { return updater_; }
 
@@ -34,7 +35,7 @@ class Learner {
   Tensors take_gradients(std::span<const int> parameters) { return gradients_.remove(parameters); }
   void drop_gradients() { gradients_.remove_all(); }
 
-  /// Until the stream ends, an update of just these parameters comes from a graph, if the optimizer
+  /// Until `drop_graphs`, an update of just these parameters comes from a graph, if the optimizer
   /// allows that.
   void capture_update(Stream& stream, std::span<const int> parameters);
   [[nodiscard]] std::int64_t replayed_updates() const { return replayed_updates_; }

@@ -102,7 +102,7 @@ void Ledger::publish(const Job& job, Result result) {
     } else {
       ++stats_.completed;
       stats_.skipped += result.outcome == Result::Outcome::skipped ? 1 : 0;
-      if (job.wants_outputs) {
+      if (job.wants_result) {
         results_.push_back(std::move(result));
       }
     }

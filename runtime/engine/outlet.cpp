@@ -18,13 +18,21 @@ at::Tensor join(const Tensors& microbatches) {
   return microbatches.front().dim() == 0 ? at::stack(microbatches) : at::cat(microbatches);
 }
 
+at::Tensor stacked(const Tensors& numbers) {
+  if (numbers.size() <= 1) {
+    return numbers.empty() ? at::Tensor() : numbers.front();
+  }
+  return at::stack(numbers);
+}
+
 }  // namespace
 
-Outlet::Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Trace* trace,
-               OnResult on_result, Courier::OnFailure on_failure)
+Outlet::Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Post& post,
+               Trace* trace, OnResult on_result, Courier::OnFailure on_failure)
     : backend_(backend),
       replica_(replica),
       ledger_(ledger),
+      post_(post),
       on_result_(std::move(on_result)),
       on_failure_(std::move(on_failure)) {
   if (!device.is_cpu()) {
@@ -35,8 +43,8 @@ Outlet::Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger,
 
 Outlet::~Outlet() { downloading_.close(); }
 
-void Outlet::add(const JobPtr& job, int microbatch, const Value& output, const at::Tensor& loss,
-                 Stream& stream) {
+void Outlet::add(const JobPtr& job, int microbatch, const Outcome& outcome, Stream& stream) {
+  const auto& [packed, output, loss, metric] = outcome;
   if (job->wants_outputs) {
     outputs_.resize(std::max(outputs_.size(), output.tensors().size()));
     for (std::size_t i = 0; i < output.tensors().size(); ++i) {
@@ -48,6 +56,9 @@ void Outlet::add(const JobPtr& job, int microbatch, const Value& output, const a
   if (loss.defined()) {
     losses_.push_back(loss.tensor_data());
   }
+  if (metric.defined()) {
+    metrics_.push_back(metric.tensor_data());
+  }
   if (microbatch + 1 < job->agenda->portions[replica_].count) {
     return;
   }
@@ -56,12 +67,8 @@ void Outlet::add(const JobPtr& job, int microbatch, const Value& output, const a
   for (const Tensors& microbatches : std::exchange(outputs_, {})) {
     parcel.tensors.push_back(join(microbatches));
   }
-  const Tensors losses = std::exchange(losses_, {});
-  if (losses.size() > 1) {
-    parcel.tensors.push_back(at::stack(losses));
-  } else {
-    parcel.tensors.push_back(losses.empty() ? at::Tensor() : losses.front());
-  }
+  parcel.tensors.push_back(stacked(std::exchange(losses_, {})));
+  parcel.tensors.push_back(stacked(std::exchange(metrics_, {})));
   if (download_) {
     parcel.ready = stream.record();
     downloading_.push({job, download_->carry(parcel)});
@@ -82,6 +89,7 @@ void Outlet::await_downloads() {
     host->run([&] {
       while (std::optional<Finished> finished = downloading_.pop()) {
         open(finished->parcel, *host);
+        post_.check();
         // Pinned memory is scarce, and the caller may keep results for long.
         for (at::Tensor& tensor : finished->parcel.tensors) {
           tensor = tensor.defined() ? tensor.clone() : tensor;
@@ -89,6 +97,8 @@ void Outlet::await_downloads() {
         hand_on(std::move(*finished));
       }
     });
+  } catch (const Stopped&) {
+    return;
   } catch (const NonFiniteLoss&) {
     on_failure_(std::current_exception());
   } catch (...) {

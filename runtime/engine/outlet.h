@@ -5,9 +5,19 @@
 
 #include "runtime/device/courier.h"
 #include "runtime/engine/ledger.h"
+#include "runtime/engine/post.h"
 #include "runtime/util/channel.h"
 
 namespace millrace {
+
+/// What a forward pass gives: a packed output, or in the last chunk a plain one, with the loss and
+/// the metric if there are any.
+struct Outcome {
+  Packed packed{};
+  Value output{};
+  at::Tensor loss{};
+  at::Tensor metric{};
+};
 
 /// Brings what one replica's last chunk makes of a job to the host.
 ///
@@ -15,19 +25,18 @@ namespace millrace {
 /// hands it on, and so in one process learns of a bad loss before any update.
 class Outlet {
  public:
-  /// `part` holds the outputs, and last the micro-batches' losses. It may throw NonFiniteLoss.
+  /// `part` holds the outputs, then the micro-batches' losses, and last their metrics. It may
+  /// throw NonFiniteLoss.
   using OnResult = std::function<void(const Job& job, int replica, Tensors part)>;
 
-  Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Trace* trace,
+  Outlet(Backend& backend, at::Device device, int replica, Ledger& ledger, Post& post, Trace* trace,
          OnResult on_result, Courier::OnFailure on_failure);
   ~Outlet();
   Outlet(const Outlet&) = delete;
   Outlet& operator=(const Outlet&) = delete;
 
-  /// Takes the replica's micro-batches in order, on the last stage's stream. `loss` may be
-  /// undefined.
-  void add(const JobPtr& job, int microbatch, const Value& output, const at::Tensor& loss,
-           Stream& stream);
+  /// Takes the replica's micro-batches in order, on the last stage's stream.
+  void add(const JobPtr& job, int microbatch, const Outcome& outcome, Stream& stream);
   void synchronize();
 
  private:
@@ -42,11 +51,13 @@ class Outlet {
   Backend& backend_;
   int replica_;
   Ledger& ledger_;
+  Post& post_;
   OnResult on_result_;
   Courier::OnFailure on_failure_;
   /// By output, then by micro-batch.
   std::vector<Tensors> outputs_;
   Tensors losses_;
+  Tensors metrics_;
   std::optional<Route> download_;
   Channel<Finished> downloading_;
   std::jthread downloader_;

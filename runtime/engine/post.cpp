@@ -14,15 +14,22 @@ Post::Post(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison
   if (setup_.processes() == 1 && setup_.workers() <= usable_cpu_threads()) {
     std::ranges::for_each(inboxes_, &Inbox::spin_before_sleeping);
   }
-  const Link link = blueprint.options.link;
   for (const auto& [from, to] : blueprint.message_ways()) {
-    connect(from, to, link);
+    connect(from, to, blueprint);
   }
   for (int stage = 0; setup_.trained_by != nullptr && stage < setup_.stages(); ++stage) {
     const std::vector<int> replicas = setup_.workers_here(stage);
+    if (setup_.all_reduces_in_one_process(stage, blueprint.options.link)) {
+      std::vector<at::Device> gpus;
+      for (const int worker : replicas) {
+        gpus.push_back(setup_.devices[worker]);
+      }
+      reductions_.try_emplace(stage, backend, gpus);
+      continue;
+    }
     for (const int worker : replicas) {
-      connect(worker, replicas.front(), link);
-      connect(replicas.front(), worker, link);
+      connect(worker, replicas.front(), blueprint);
+      connect(replicas.front(), worker, blueprint);
     }
   }
   if (liaison != nullptr) {
@@ -34,20 +41,23 @@ Post::Post(const Blueprint& blueprint, Backend& backend, Ledger& ledger, Liaison
     }
   }
 
-  std::vector<Route*> wired;
+  std::vector<Wire*> wires;
   for (auto& [ends, route] : routes_) {
     if (route->wire() != nullptr) {
-      wired.push_back(route.get());
+      wires.push_back(route->wire());
     }
   }
-  if (!wired.empty()) {
-    courier_.emplace(std::move(wired), on_failure);
+  for (auto& [stage, reduction] : reductions_) {
+    wires.push_back(reduction.all_reduce.wire());
+  }
+  if (!wires.empty()) {
+    courier_.emplace(std::move(wires), on_failure);
   }
 }
 
 Post::~Post() = default;
 
-void Post::connect(int from_worker, int to_worker, Link link) {
+void Post::connect(int from_worker, int to_worker, const Blueprint& blueprint) {
   const at::Device from = setup_.devices[from_worker];
   const at::Device to = setup_.devices[to_worker];
   if (from_worker == to_worker || !setup_.is_here(from_worker) || !setup_.is_here(to_worker) ||
@@ -55,9 +65,11 @@ void Post::connect(int from_worker, int to_worker, Link link) {
     return;
   }
   // Across processes, a process has one GPU, and only the ferry may use NCCL on it.
-  const bool may_choose = setup_.processes() == 1;
-  if (std::unique_ptr<Route> route =
-          millrace::connect(backend_, from, to, may_choose ? link : Link::automatic, trace_)) {
+  Link link = setup_.processes() == 1 ? blueprint.options.link : Link::automatic;
+  if (link == Link::automatic && blueprint.plan.peer_copies && from != to) {
+    link = Link::copy;
+  }
+  if (std::unique_ptr<Route> route = millrace::connect(backend_, from, to, link, trace_)) {
     routes_[ends(from, to)] = std::move(route);
   }
 }
@@ -73,7 +85,39 @@ void Post::send(int replica, const MessageId& id, Message message) {
 }
 
 void Post::send_to_all_reduce(int worker, Message message) {
-  ferry_->send_to_all_reduce(worker, std::move(message));
+  ferry_ ? ferry_->send_to_all_reduce(worker, std::move(message))
+         : all_reduce_here(worker, std::move(message));
+}
+
+void Post::all_reduce_here(int worker, Message message) {
+  Reduction& reduction = reductions_.at(worker % setup_.stages());
+  const std::lock_guard lock(reduction.mutex);
+  reduction.terms.emplace(worker, std::move(message));
+  if (std::ssize(reduction.terms) < setup_.replicas) {
+    return;
+  }
+  Message marks;
+  std::vector<int> workers;
+  std::vector<Parcel> parcels;
+  for (auto& [sender, term] : std::exchange(reduction.terms, {})) {
+    marks.add_marks_of(term);
+    workers.push_back(sender);
+    parcels.push_back(std::move(term.parcel));
+  }
+  courier_->sum(reduction.all_reduce, std::move(parcels),
+                [this, marks, workers](std::vector<Parcel> sums) {
+                  for (std::size_t i = 0; i < workers.size(); ++i) {
+                    Message sum = marks;
+                    sum.parcel = std::move(sums[i]);
+                    inbox(workers[i]).put(gradient_sum_from(workers[i]), std::move(sum));
+                  }
+                });
+}
+
+void Post::check() {
+  if (ferry_) {
+    ferry_->check();
+  }
 }
 
 void Post::send_between(int from_worker, int to_worker, const MessageId& id, Message message) {
@@ -96,7 +140,7 @@ void Post::send_between(int from_worker, int to_worker, const MessageId& id, Mes
   }
 }
 
-Parcel Post::import(Parcel parcel, at::Device from, at::Device to) {
+Parcel Post::import(Parcel parcel, at::Device from, at::Device to, bool channels_last) {
   if (from == to || parcel.tensors.empty()) {
     return parcel;
   }
@@ -104,7 +148,7 @@ Parcel Post::import(Parcel parcel, at::Device from, at::Device to) {
   if (!route) {
     route = std::make_unique<Route>(backend_, from, to, nullptr, trace_);
   }
-  return route->carry(parcel);
+  return route->carry(parcel, channels_last);
 }
 
 int Post::carriers() const { return ferry_ ? ferry_->threads() : 0; }
@@ -138,6 +182,9 @@ void Post::stop() {
 void Post::synchronize() {
   if (ferry_) {
     ferry_->synchronize();
+  }
+  for (auto& [stage, reduction] : reductions_) {
+    reduction.all_reduce.synchronize();
   }
   for (auto* routes : {&routes_, &imports_}) {
     for (auto& [ends, route] : *routes) {

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <map>
+#include <mutex>
 #include <optional>
 #include <utility>
 #include <vector>
@@ -34,10 +35,16 @@ class Post {
   void send_between(int from_worker, int to_worker, const MessageId& id, Message message);
   /// The sum comes back as `gradient_sum_from(worker)`.
   void send_to_all_reduce(int worker, Message message);
+  /// Whether NCCL sums the stage's replicas within this process, so that each of them calls that.
+  [[nodiscard]] bool all_reduces_here(int stage) const { return reductions_.contains(stage); }
+
+  /// For any thread, before it trusts what a GPU has computed. If a transfer from another process
+  /// was aborted, fails the pipeline and throws Stopped.
+  void check();
 
   // For the caller's thread.
-  /// The parcel, or a copy of it, on `to`.
-  Parcel import(Parcel parcel, at::Device from, at::Device to);
+  /// The parcel, or a copy of it, on `to`; see Route::carry.
+  Parcel import(Parcel parcel, at::Device from, at::Device to, bool channels_last);
   /// The threads that have a part in each job, beside the workers.
   [[nodiscard]] int carriers() const;
   /// Hands it to them and to the workers.
@@ -53,8 +60,19 @@ class Post {
   /// GPU numbers, with -1 for the CPU.
   using Ends = std::pair<int, int>;
 
+  /// An all-reduce between a stage's replicas, and the messages that have come for the next one.
+  struct Reduction {
+    Reduction(Backend& backend, const std::vector<at::Device>& gpus) : all_reduce(backend, gpus) {}
+
+    AllReduce all_reduce;
+    std::mutex mutex;
+    /// By worker.
+    std::map<int, Message> terms;
+  };
+
   static Ends ends(at::Device from, at::Device to) { return {from.index(), to.index()}; }
-  void connect(int from_worker, int to_worker, Link link);
+  void connect(int from_worker, int to_worker, const Blueprint& blueprint);
+  void all_reduce_here(int worker, Message message);
 
   Backend& backend_;
   const Setup& setup_;
@@ -63,6 +81,8 @@ class Post {
   /// Stages without a route share their memory.
   std::map<Ends, std::unique_ptr<Route>> routes_;
   std::map<Ends, std::unique_ptr<Route>> imports_;
+  /// By stage.
+  std::map<int, Reduction> reductions_;
   /// Null in one process.
   std::unique_ptr<Ferry> ferry_;
   std::optional<Courier> courier_;

@@ -1,6 +1,8 @@
 #include "runtime/engine/reduction.h"
 
 #include <ATen/ops/_foreach_add.h>
+#include <ATen/ops/_foreach_copy.h>
+#include <ATen/ops/_foreach_zero.h>
 #include <ATen/ops/empty.h>
 
 #include <map>
@@ -26,6 +28,25 @@ class Flats {
     return flats;
   }
 
+  /// A weight without a gradient gets zeros.
+  void fill(const Tensors& flats, const Tensors& gradients) const {
+    Tensors places;
+    Tensors present;
+    Tensors gaps;
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      (gradients[i].defined() ? places : gaps).push_back(place_of(i, flats));
+      if (gradients[i].defined()) {
+        present.push_back(gradients[i]);
+      }
+    }
+    if (!places.empty()) {
+      at::_foreach_copy_(places, present);
+    }
+    if (!gaps.empty()) {
+      at::_foreach_zero_(gaps);
+    }
+  }
+
   [[nodiscard]] at::Tensor place_of(std::size_t index, const Tensors& flats) const {
     const at::Tensor& weight = weights_[index];
     return flats[std::distance(sizes_.begin(), sizes_.find(weight.scalar_type()))].as_strided(
@@ -42,10 +63,7 @@ void add_to(Message& sum, const Message& part) {
   if (!sum.parcel.tensors.empty()) {
     at::_foreach_add_(sum.parcel.tensors, part.parcel.tensors);
   }
-  sum.skip_batch = sum.skip_batch || part.skip_batch;
-  for (std::size_t i = 0; i < sum.has_gradient.size(); ++i) {
-    sum.has_gradient[i] = sum.has_gradient[i] || part.has_gradient[i];
-  }
+  sum.add_marks_of(part);
 }
 
 Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& post, Stream& stream) {
@@ -59,7 +77,16 @@ Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& pos
     post.send_between(worker, receiver, gradient_sum_from(worker), own);
   };
 
+  const auto all_reduce = [&] {
+    own.parcel.ready = stream.record();
+    post.send_to_all_reduce(worker, std::move(own));
+    return receive_from(worker);
+  };
+
   const int stage = worker % setup.stages();
+  if (post.all_reduces_here(stage)) {
+    return all_reduce();
+  }
   const std::vector<int> here = setup.workers_here(stage);
   if (worker != here.front()) {
     send_to(here.front());
@@ -69,9 +96,7 @@ Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& pos
     add_to(own, receive_from(other));
   }
   if (std::ssize(here) < setup.replicas) {
-    own.parcel.ready = stream.record();
-    post.send_to_all_reduce(worker, std::move(own));
-    own = receive_from(worker);
+    own = all_reduce();
   }
   std::ranges::for_each(std::span(here).subspan(1), send_to);
   return own;
@@ -94,12 +119,9 @@ void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks,
   }
   const Flats flats(weights);
   own.parcel.tensors = flats.allocate();
-  for (std::size_t i = 0; i < gradients.size(); ++i) {
-    const at::Tensor gradient = std::move(gradients[i]);
-    const at::Tensor place = flats.place_of(i, own.parcel.tensors);
-    gradient.defined() ? place.copy_(gradient) : place.zero_();
-    own.has_gradient.push_back(gradient.defined());
-  }
+  flats.fill(own.parcel.tensors, gradients);
+  std::ranges::transform(gradients, std::back_inserter(own.has_gradient), &at::Tensor::defined);
+  gradients.clear();
 
   const Message sum = sum_over_replicas(std::move(own), setup, worker, post, stream);
   std::size_t next = 0;

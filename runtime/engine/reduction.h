@@ -10,8 +10,9 @@ namespace millrace {
 /// `Op::reduce`, on a worker's thread and stream: gives its chunks the sum of all replicas'
 /// gradients. A weight has one if it has in any replica, and a batch that one skips, all do.
 ///
-/// The first of a stage's replicas in a process adds up those there, and takes part in the one
-/// all-reduce between the processes.
+/// Replicas that each have a GPU of one process all-reduce with NCCL. Otherwise the first of a
+/// stage's replicas in a process adds up those there, and takes part in the one all-reduce between
+/// the processes.
 void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks, Post& post,
                       Stream& stream);
 

@@ -7,13 +7,6 @@
 namespace millrace {
 namespace {
 
-bool is_like(const Packed& a, const Packed& b) {
-  return a.packing == b.packing &&
-         std::ranges::equal(a.tensors, b.tensors, [](const at::Tensor& x, const at::Tensor& y) {
-           return x.sizes() == y.sizes() && x.dtype() == y.dtype() && x.device() == y.device();
-         });
-}
-
 void overwrite(const Tensors& fixed, const Tensors& fresh) {
   for (std::size_t i = 0; i < fixed.size(); ++i) {
     if (fixed[i].defined()) {
@@ -25,6 +18,13 @@ void overwrite(const Tensors& fixed, const Tensors& fresh) {
 
 }  // namespace
 
+bool is_like(const Packed& a, const Packed& b) {
+  return a.packing == b.packing &&
+         std::ranges::equal(a.tensors, b.tensors, [](const at::Tensor& x, const at::Tensor& y) {
+           return x.sizes() == y.sizes() && x.dtype() == y.dtype() && x.device() == y.device();
+         });
+}
+
 Tensors unit_seeds(const Tensors& outputs) {
   Tensors seeds;
   for (const at::Tensor& output : outputs) {
@@ -34,12 +34,15 @@ Tensors unit_seeds(const Tensors& outputs) {
 }
 
 Replay::Replay(Stream& stream, const void* version, const Packed& input, const Packed& target,
-               Forward forward, bool trains)
+               GraphGenerators& generators, Forward forward, bool trains)
     : version_(version),
       input_{input.packing, cloned(input.tensors)},
       target_{target.packing, cloned(target.tensors)} {
-  forward_ = stream.capture(
-      [&] { tape_ = std::make_unique<Tape>(forward(input_, unpack(target_), outcome_)); });
+  generators.lend_to([&] {
+    forward_ = stream.capture(
+        [&] { tape_ = std::make_unique<Tape>(forward(input_, unpack(target_), outcome_)); },
+        generators.all());
+  });
   if (trains) {
     capture_backward(stream);
   }
@@ -55,20 +58,18 @@ void Replay::capture_backward(Stream& stream) {
       }
     }
   };
-  backward_ =
-      stream.capture([&] { input_gradients_ = tape_->backward(seeds_, collect, /*keep=*/true); });
+  backward_ = stream.capture(
+      [&] { input_gradients_ = tape_->backward(seeds_, collect, /*keep=*/true); }, {});
 }
 
-bool Replay::takes(const Packed& input, const Packed& target) const {
-  return is_like(input, input_) && is_like(target, target_);
-}
-
-Outcome Replay::forward(const Packed& input, const Packed& target) {
+Outcome Replay::forward(const Packed& input, const Packed& target, bool wants_output) {
   overwrite(input_.tensors, input.tensors);
   overwrite(target_.tensors, target.tensors);
   forward_->replay();
-  const Packed copy{outcome_.packed.packing, cloned(outcome_.packed.tensors)};
-  return {copy, unpack(copy), cloned({outcome_.loss}).front()};
+  const Packed copy =
+      wants_output ? Packed{outcome_.packed.packing, cloned(outcome_.packed.tensors)} : Packed();
+  const Tensors numbers = cloned({outcome_.loss, outcome_.metric});
+  return {copy, unpack(copy), numbers[0], numbers[1]};
 }
 
 bool Replay::starts_from(const Tensors& seeds) const {

@@ -4,16 +4,10 @@
 #include <vector>
 
 #include "runtime/device/backend.h"
+#include "runtime/engine/outlet.h"
 #include "runtime/engine/tape.h"
 
 namespace millrace {
-
-/// What a forward pass gives: a packed output, or in the last chunk a plain one and the loss.
-struct Outcome {
-  Packed packed;
-  Value output;
-  at::Tensor loss;
-};
 
 /// A chunk's two passes as graphs, for one micro-batch under way. A graph knows only addresses, so
 /// each micro-batch that is under way at once, and each version of the weights, needs its own.
@@ -23,13 +17,12 @@ class Replay {
   using Forward = c10::function_ref<Tape(const Packed& input, const Value& target, Outcome&)>;
 
   /// Captures `forward` on tensors like these, and with `trains` its backward pass. The weights
-  /// that are bound now are known as `version`.
+  /// that are bound now are known as `version`. The layers that draw have their `generators`.
   Replay(Stream& stream, const void* version, const Packed& input, const Packed& target,
-         Forward forward, bool trains);
+         GraphGenerators& generators, Forward forward, bool trains);
 
   [[nodiscard]] const void* version() const { return version_; }
-  [[nodiscard]] bool takes(const Packed& input, const Packed& target) const;
-  Outcome forward(const Packed& input, const Packed& target);
+  Outcome forward(const Packed& input, const Packed& target, bool wants_output);
 
   /// Whether these are gradients for just the outputs that the graph starts from.
   [[nodiscard]] bool starts_from(const Tensors& seeds) const;
@@ -54,6 +47,9 @@ class Replay {
   std::unique_ptr<Graph> forward_;
   std::unique_ptr<Graph> backward_;
 };
+
+/// Whether a graph that was captured for the one takes the other.
+bool is_like(const Packed& a, const Packed& b);
 
 /// A gradient of ones for each output that needs one.
 Tensors unit_seeds(const Tensors& outputs);

@@ -6,6 +6,7 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
 #include "runtime/device/devices.h"
 #include "runtime/optim/updater.h"
@@ -152,6 +153,16 @@ std::vector<int> Setup::workers_here(std::optional<int> stage) const {
   return here;
 }
 
+bool Setup::all_reduces_in_one_process(int stage, Link link) const {
+  std::set<int> gpus;
+  for (int replica = 0; replica < replicas; ++replica) {
+    if (const at::Device device = devices[worker_of(replica, stage)]; !device.is_cpu()) {
+      gpus.insert(device.index());
+    }
+  }
+  return replicas > 1 && processes() == 1 && link != Link::copy && std::ssize(gpus) == replicas;
+}
+
 std::vector<std::string> Setup::device_names() const {
   std::vector<std::string> names;
   names.reserve(devices.size());
@@ -181,6 +192,21 @@ std::vector<std::string> devices_under(const Plan& plan, const Options& options)
     return plan.devices;
   }
   return {std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices) ? "cpu" : "cuda"};
+}
+
+const char* graph_obstacle_in(const Options& options) {
+  if (!options.loss) {
+    return nullptr;
+  }
+  if (options.recompute) {
+    return "a graph keeps its activations, which recomputation is meant to drop";
+  }
+  if (options.schedule == kZeroBubble.name) {
+    return "a split backward pass is not captured";
+  }
+  return options.on_nonfinite == OnNonFinite::skip
+             ? "skipping a batch needs the host's verdict on each step"
+             : nullptr;
 }
 
 int default_chunks(const Options& options) {

@@ -36,6 +36,9 @@ struct Setup : Seating {
   [[nodiscard]] bool is_here(int worker) const { return ranks[worker] == rank; }
   /// All of them, or those of one stage.
   [[nodiscard]] std::vector<int> workers_here(std::optional<int> stage = std::nullopt) const;
+  /// Whether there is one process, in which each of the stage's replicas has a GPU of its own and
+  /// NCCL may be used.
+  [[nodiscard]] bool all_reduces_in_one_process(int stage, Link link) const;
   [[nodiscard]] int threads_on(at::Device device) const {
     return device.is_cpu() ? threads_per_cpu_stage : 1;
   }
@@ -51,6 +54,9 @@ Options as_planned(Options options, const Plan& plan);
 /// The names of the options' devices, or else of the plan's. Those are for its own replicas in one
 /// process; otherwise only their kind holds.
 std::vector<std::string> devices_under(const Plan& plan, const Options& options);
+
+/// Why no stage can have CUDA graphs under these options, or null.
+const char* graph_obstacle_in(const Options& options);
 
 /// What `Options::chunks` stands for when there is no plan yet.
 int default_chunks(const Options& options);

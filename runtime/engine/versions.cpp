@@ -13,6 +13,14 @@ Versions::Versions(std::vector<NamedTensor> weights, bool delayed, double lookah
     : weights_(std::move(weights)), delayed_(delayed && !weights_.empty()), lookahead_(lookahead) {
   for (const auto& [name, weight] : weights_) {
     masters_.push_back(weight.variable_data());
+  }
+  restart();
+}
+
+void Versions::restart() {
+  current_.reset();
+  changes_.clear();
+  for (const auto& [name, weight] : weights_) {
     changes_.push_back(weight._version());
   }
 }

@@ -25,6 +25,10 @@ class Versions {
   /// are no copies. A version is `w + lookahead * (w - w_previous)`.
   Versions(std::vector<NamedTensor> weights, bool delayed, double lookahead);
 
+  /// Starts from the masters as they are now. They, and the reserved versions, keep their memory.
+  void restart();
+  [[nodiscard]] bool is_reserved() const { return reserved_; }
+
   /// For a batch that starts now. It stays intact as long as it is held.
   Version current();
   void bind(const Version& version);

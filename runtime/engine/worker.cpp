@@ -7,6 +7,7 @@
 
 #include <algorithm>
 
+#include "runtime/device/spin_limiter.h"
 #include "runtime/device/threads.h"
 #include "runtime/engine/reduction.h"
 #include "runtime/kernels/own_kernels.h"
@@ -58,19 +59,23 @@ void Worker::work() {
     c10::setThreadName(replica_ == 0 ? name_of_stage(stage_) : fmt::format("replica {}", replica_));
     node_numbers::track();
     const OwnKernels kernels(blueprint_.options.own_kernels && stream_->device().is_cpu());
+    std::optional<SpinLimiter> spin_limiter;
+    if (blueprint_.setup.threads_on(stream_->device()) > 1) {
+      spin_limiter.emplace();
+    }
     stream_->run([&] {
       while (true) {
         job = post_.inbox(number_).take_job();
         for (const EventPtr& event : job->fence) {
           stream_->wait(event);
         }
-        if (job->errand) {
-          job->errand(stage_);
-        }
         const Program& program = (*job->agenda->portions[replica_].round)[stage_];
         for (std::size_t position = 0; position < program.size(); ++position) {
           action = &program[position];
           perform(program, position, job);
+          if (spin_limiter) {
+            spin_limiter->poll();
+          }
         }
         action = nullptr;
         ledger_.finish(*job);
@@ -106,10 +111,11 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
     entry.arrow = std::max(entry.arrow, in.back().arrow);
   }
   Messages out;
-  stopwatch_.time(entry, [&] {
+  const auto run = [&] {
     out = chunk(action.work.chunk)
               .run(action, job, std::move(in), is_followed_by_its_backward(program, position));
-  });
+  };
+  job->kind == Job::Kind::capture ? run() : stopwatch_.time(entry, run);
   const EventPtr ready = out.empty() ? nullptr : stream_->record();
   for (std::size_t i = 0; i < out.size(); ++i) {
     const MessageId& id = action.out[i];
@@ -125,7 +131,7 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
 void Worker::send(const MessageId& id, const Job& job) {
   Message message = std::move(outbox_.extract(id).mapped());
   const auto post = [&] { post_.send(replica_, id, std::move(message)); };
-  if (trace_ == nullptr) {
+  if (trace_ == nullptr || job.kind == Job::Kind::capture) {
     post();
     return;
   }

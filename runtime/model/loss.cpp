@@ -6,7 +6,14 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-namespace millrace::detail {
+namespace millrace {
+
+at::Tensor count_correct(const Value& output, const Value& target) {
+  return target.tensor().is_floating_point() ? at::Tensor()
+                                             : output.tensor().argmax(1).eq(target.tensor()).sum();
+}
+
+namespace detail {
 
 Loss make_cross_entropy() {
   constexpr std::int64_t kIgnored = -100;
@@ -33,4 +40,5 @@ Loss make_mean_squared_error() {
   };
 }
 
-}  // namespace millrace::detail
+}  // namespace detail
+}  // namespace millrace

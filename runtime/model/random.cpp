@@ -5,12 +5,13 @@
 #include <ATen/Context.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
-#include <ATen/ops/_scaled_dot_product_attention_math.h>
+#include <ATen/ops/_fused_dropout.h>
 #include <ATen/ops/empty_like.h>
-#include <ATen/ops/scaled_dot_product_attention.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <mutex>
 #include <unordered_map>
 
 namespace millrace {
@@ -28,6 +29,18 @@ std::uint64_t mix(std::uint64_t state, std::uint64_t value) {
   return z ^ (z >> 31U);
 }
 
+std::uint64_t seed_for(const DrawKey& key) {
+  return mix(mix(mix(mix(0, key.seed), key.step), key.microbatch), key.layer);
+}
+
+at::Generator new_generator(at::Device device) {
+  at::Generator global = at::globalContext().defaultGenerator(device);
+  const std::lock_guard lock(global.mutex());
+  return global.clone();
+}
+
+thread_local GraphGenerators* graph_generators = nullptr;
+
 /// Most layers draw nothing, so a generator is seeded only on its first use in a scope.
 class ThreadGenerators {
  public:
@@ -39,15 +52,15 @@ class ThreadGenerators {
   [[nodiscard]] const DrawKey& key() const { return key_; }
 
   const at::Generator& on(at::Device device) {
+    if (graph_generators != nullptr) {
+      return graph_generators->of(key_.layer, device);
+    }
     auto& [generator, seeded_in] = generators_[device];
     if (!generator.defined()) {
-      at::Generator global = at::globalContext().defaultGenerator(device);
-      const std::lock_guard lock(global.mutex());
-      generator = global.clone();
+      generator = new_generator(device);
     }
     if (std::exchange(seeded_in, scope_) != scope_) {
-      generator.set_current_seed(
-          mix(mix(mix(mix(0, key_.seed), key_.step), key_.microbatch), key_.layer));
+      generator.set_current_seed(seed_for(key_));
     }
     return generator;
   }
@@ -59,7 +72,16 @@ class ThreadGenerators {
 };
 
 thread_local ThreadGenerators generators;
-thread_local std::uint64_t draws = 0;
+
+void pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kDrawsKey), stack);
+}
+
+const c10::IValue& argument_named(const char* name, const c10::OperatorHandle& op,
+                                  const torch::jit::Stack& stack) {
+  const c10::FunctionSchema& schema = op.schema();
+  return stack.end()[schema.argumentIndexWithName(name).value() - std::ssize(schema.arguments())];
+}
 
 bool is_generator(const c10::Argument& argument) {
   const auto optional = argument.type()->cast<c10::OptionalType>();
@@ -76,49 +98,52 @@ void supply_generator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   // A factory such as `rand` has no tensor yet. It fills one in place, which comes back here.
   if (generator.isNone() && tensor != stack->end()) {
     generator = generators.on(tensor->toTensor().device());
-    ++draws;
   }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kDrawsKey), stack);
+  pass_on(op, keys, stack);
 }
 
-/// CUDA's dropout kernel takes no generator.
-std::tuple<at::Tensor, at::Tensor> unfused_dropout(const at::Tensor& input, double p,
-                                                   std::optional<bool> train) {
+/// `native_dropout` takes no generator, but its older twin for CUDA does.
+std::tuple<at::Tensor, at::Tensor> keyed_dropout(const at::Tensor& input, double p,
+                                                 std::optional<bool> train) {
   const double keep = train.value_or(true) ? 1 - p : 1;
+  if (input.is_cuda() && keep > 0 && keep < 1) {
+    const auto [output, mask] = at::_fused_dropout(input, keep);
+    return {output, mask.view(at::kBool)};
+  }
   at::Tensor mask = at::empty_like(input, input.options().dtype(at::kBool)).bernoulli_(keep);
   return {input.mul(mask).mul_(keep > 0 ? 1 / keep : 0), mask};
 }
 
-/// Nor do its fused attention kernels, so attention with dropout takes the unfused path.
-at::Tensor attention(const at::Tensor& query, const at::Tensor& key, const at::Tensor& value,
-                     const std::optional<at::Tensor>& mask, double dropout, bool causal,
-                     std::optional<double> scale, bool grouped) {
-  if (dropout == 0) {
-    const c10::impl::ExcludeDispatchKeyGuard draws_nothing(kDrawsKey);
-    return at::scaled_dot_product_attention(query, key, value, mask, dropout, causal, scale,
-                                            grouped);
+/// CUDA's fused attention draws only from the GPU's default generator. For the time of the launch,
+/// that one shares the state of the layer's.
+void keyed_attention(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                     torch::jit::Stack* stack) {
+  if (argument_named("dropout_p", op, *stack).toDouble() == 0) {
+    pass_on(op, keys, stack);
+    return;
   }
-  std::optional<at::Tensor> bias = mask;
-  if (mask && mask->defined() && mask->scalar_type() == at::kBool) {
-    bias = mask->to(query.scalar_type()).log();
-  }
-  return std::get<0>(at::_scaled_dot_product_attention_math(query, key, value, bias, dropout,
-                                                            causal, std::nullopt, scale, grouped));
+  const at::Device device = argument_named("query", op, *stack).toTensor().device();
+  static std::mutex default_generators;
+  const std::lock_guard one_stage_at_a_time(default_generators);
+  at::Generator other = generators.on(device);
+  at::Generator global = at::globalContext().defaultGenerator(device);
+  const auto swap = [&] {
+    const std::lock_guard lock(global.mutex());
+    global.graphsafe_set_state(std::exchange(other, global.graphsafe_get_state()));
+  };
+  swap();
+  const auto swap_back = c10::make_scope_exit(swap);
+  pass_on(op, keys, stack);
 }
 
 void check_rnn(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  const auto argument = [&](const char* name) {
-    const c10::FunctionSchema& schema = op.schema();
-    return stack
-        ->end()[schema.argumentIndexWithName(name).value() - std::ssize(schema.arguments())];
-  };
-  if (generators.key().must_repeat && argument("train").toBool() &&
-      argument("dropout").toDouble() > 0) {
+  if (generators.key().must_repeat && argument_named("train", op, *stack).toBool() &&
+      argument_named("dropout", op, *stack).toDouble() > 0) {
     throw Error(
         "cuDNN cannot repeat the dropout inside an RNN; turn recomputation off, or put a "
         "Dropout between single-layer RNNs");
   }
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kDrawsKey), stack);
+  pass_on(op, keys, stack);
 }
 
 void register_kernels(torch::Library& library) {
@@ -131,8 +156,12 @@ void register_kernels(torch::Library& library) {
                    torch::CppFunction::makeFromBoxedFunction<&supply_generator>());
     }
   }
-  library.impl("native_dropout", &unfused_dropout);
-  library.impl("scaled_dot_product_attention", &attention);
+  library.impl("native_dropout", &keyed_dropout);
+  for (const char* name :
+       {"_scaled_dot_product_flash_attention", "_scaled_dot_product_efficient_attention",
+        "_scaled_dot_product_cudnn_attention"}) {
+    library.impl(name, torch::CppFunction::makeFromBoxedFunction<&keyed_attention>());
+  }
   library.impl("_cudnn_rnn", torch::CppFunction::makeFromBoxedFunction<&check_rnn>());
 }
 
@@ -146,6 +175,36 @@ TORCH_LIBRARY_IMPL(aten, DeferredInit, library) { register_kernels(library); }
 
 KeyedDraws::KeyedDraws(const DrawKey& key) : intercept_(kDrawsKey) { generators.begin_scope(key); }
 
-std::uint64_t KeyedDraws::count() { return draws; }
+void GraphGenerators::lend_to(c10::function_ref<void()> work) {
+  graph_generators = this;
+  const auto take_back = c10::make_scope_exit([] { graph_generators = nullptr; });
+  work();
+}
+
+void GraphGenerators::seed(DrawKey key) {
+  for (auto& [layer, generator] : by_layer_) {
+    key.layer = layer;
+    generator.set_current_seed(seed_for(key));
+  }
+}
+
+std::vector<at::Generator> GraphGenerators::all() const {
+  std::vector<at::Generator> all;
+  for (const auto& [layer, generator] : by_layer_) {
+    all.push_back(generator);
+  }
+  return all;
+}
+
+const at::Generator& GraphGenerators::of(int layer, at::Device device) {
+  if (device != memory_) {
+    throw Error("it draws random numbers on another device, which a graph would repeat");
+  }
+  at::Generator& generator = by_layer_[layer];
+  if (!generator.defined()) {
+    generator = new_generator(device);
+  }
+  return generator;
+}
 
 }  // namespace millrace

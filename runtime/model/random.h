@@ -1,8 +1,12 @@
 #pragma once
 
+#include <ATen/core/Generator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <map>
+#include <vector>
 
 namespace millrace {
 
@@ -25,11 +29,29 @@ class KeyedDraws {
  public:
   explicit KeyedDraws(const DrawKey& key);
 
-  /// Counts this thread's operations that drew so.
-  static std::uint64_t count();
-
  private:
   c10::impl::IncludeDispatchKeyGuard intercept_;
+};
+
+/// A generator for each layer of a graph that draws. A capture cannot seed one, but each replay
+/// reads its seed anew, and so draws what a plain pass would.
+class GraphGenerators {
+ public:
+  explicit GraphGenerators(at::Device memory) : memory_(memory) {}
+
+  /// Calls `work`, whose keyed draws come from these generators as they are. A layer gets its own
+  /// at its first draw, so that must come before the capture.
+  void lend_to(c10::function_ref<void()> work);
+  /// For the next replay. Each takes the key with its own layer.
+  void seed(DrawKey key);
+  [[nodiscard]] std::vector<at::Generator> all() const;
+
+  /// Throws Error for another device than the graph's.
+  const at::Generator& of(int layer, at::Device device);
+
+ private:
+  at::Device memory_;
+  std::map<int, at::Generator> by_layer_;
 };
 
 }  // namespace millrace

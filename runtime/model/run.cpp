@@ -4,6 +4,7 @@
 
 #include <ATen/SequenceNumber.h>
 #include <ATen/record_function.h>
+#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include "runtime/util/errors.h"
@@ -33,6 +34,20 @@ at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target,
                             value.defined() ? value.numel() : 0));
   }
   return value.dim() == 0 ? value : value.reshape({});
+}
+
+at::Tensor run_metric(const Metric& metric, const Value& output, const Value& target) {
+  at::Tensor value;
+  try {
+    const c10::NoGradGuard no_grad;
+    value = metric(output, target);
+  } catch (...) {
+    throw Error("the metric failed: " + message_of(std::current_exception()));
+  }
+  if (value.defined() && value.numel() != 1) {
+    throw Error(fmt::format("the metric gave {} numbers; it must give their sum", value.numel()));
+  }
+  return !value.defined() || value.dim() == 0 ? value : value.reshape({});
 }
 
 namespace node_numbers {

@@ -26,6 +26,9 @@ Value run_layer(const Layer& layer, const Value& input, const DrawKey& key);
 /// The loss as a tensor without dimensions. Throws Error, also for a result that is no scalar.
 at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const DrawKey& key);
 
+/// Likewise, but a metric may also give nothing.
+at::Tensor run_metric(const Metric& metric, const Value& output, const Value& target);
+
 /// One backward call covers many layers. Autograd numbers the nodes that a thread makes, so the
 /// number of the node that ran last tells which layer failed.
 namespace node_numbers {

@@ -56,9 +56,11 @@ Json JsonFormat::parse(std::string_view text) const {
   if (!json.is_object() || json.value("format", Json()) != header()["format"]) {
     fields.refuse("format", fmt::format("be \"millrace-{0}\"; give a {0}.json", name));
   }
-  if (json.value("format_version", Json()) != version) {
+  if (const Json found = json.value("format_version", Json());
+      !rules::kCount.holds(found) || found > version) {
     fields.refuse("format_version",
-                  fmt::format("be the number {}; a higher one needs a newer millrace", version));
+                  fmt::format("be the number {}{}; a higher one needs a newer millrace", version,
+                              version > 1 ? " or an earlier one" : ""));
   }
   return json;
 }

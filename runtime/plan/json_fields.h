@@ -34,11 +34,12 @@ extern const FieldRule kSeconds;
 /// A kind of file, such as "plan", whose "format" field is then "millrace-plan".
 struct JsonFormat {
   const char* name;
+  /// The newest. Every earlier one is read too.
   int version;
 
   /// The fields that every such file starts with.
   [[nodiscard]] Json header() const;
-  /// Throws InvalidArgument for text that is not a file of this kind and version.
+  /// Throws InvalidArgument for text that is not a file of this kind, or is too new.
   [[nodiscard]] Json parse(std::string_view text) const;
 };
 

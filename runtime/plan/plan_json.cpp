@@ -10,7 +10,8 @@
 namespace millrace {
 namespace {
 
-constexpr JsonFormat kPlanFormat{"plan", 1};
+/// Version 2 adds "peer_copies".
+constexpr JsonFormat kPlanFormat{"plan", 2};
 
 void require_agreement(const Plan& plan, const JsonFields& fields) {
   if (plan.balance.empty() || plan.balance.size() % plan.chunks != 0) {
@@ -39,7 +40,11 @@ void require_agreement(const Plan& plan, const JsonFields& fields) {
 }  // namespace
 
 std::string to_json(const Plan& plan) {
-  Json json = kPlanFormat.header();
+  // The oldest version that holds the plan, so that hosts with an earlier release can read it.
+  Json json = JsonFormat{kPlanFormat.name, plan.peer_copies ? 2 : 1}.header();
+  if (plan.peer_copies) {
+    json["peer_copies"] = true;
+  }
   json["balance"] = plan.balance;
   json["devices"] = plan.devices;
   json["chunks"] = plan.chunks;
@@ -64,6 +69,7 @@ Plan plan_from_json(std::string_view text) {
   fields.read_if_given("chunks", rules::kCount, plan.chunks);
   fields.read_if_given("replicas", rules::kCount, plan.replicas);
   fields.read_if_given("channels_last", rules::kFlag, plan.channels_last);
+  fields.read_if_given("peer_copies", rules::kFlag, plan.peer_copies);
   fields.read_if_given("schedule", rules::kText, plan.schedule);
   fields.read_if_given("recompute", rules::kFlag, plan.recompute);
   fields.read_if_given("advised_microbatches", rules::kIndex, plan.advised_microbatches);

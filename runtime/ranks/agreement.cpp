@@ -39,6 +39,7 @@ void visit_plain_options(AnyOptions& options, Visit visit) {
   visit("trace_limit", options.trace_limit);
   visit("replicas", options.replicas);
   visit("auto_replicas", options.auto_replicas);
+  visit("keep_outputs", options.keep_outputs);
 }
 
 template <class Rule>
@@ -143,6 +144,7 @@ Json options_json(const Options& options) {
   Json json;
   visit_plain_options(options, [&](const char* name, const auto& field) { json[name] = field; });
   json["loss"] = static_cast<bool>(options.loss);
+  json["metric"] = static_cast<bool>(options.metric);
   json["parameter_options"] = static_cast<bool>(options.parameter_options);
   json["optimizer"] = name_of(options.optimizer);
   std::visit([&](const auto& rule) { add_settings(rule, json); }, options.optimizer);
@@ -151,6 +153,9 @@ Json options_json(const Options& options) {
 
 Options with_options_of(const Json& json, Options own) {
   visit_plain_options(own, [&](const char* name, auto& field) { json.at(name).get_to(field); });
+  if (!json.at("metric").get<bool>()) {
+    own.metric = {};
+  }
   return own;
 }
 

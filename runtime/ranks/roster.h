@@ -13,6 +13,7 @@ struct Member {
   std::string cores{};
   int cpu_threads = 1;
   int gpus = 0;
+  int pid = 0;
 
   [[nodiscard]] bool shares_cores_with(const Member& other) const {
     return host == other.host && cores == other.cores;

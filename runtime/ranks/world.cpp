@@ -1,6 +1,7 @@
 #include "runtime/ranks/world.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 
@@ -26,11 +27,8 @@ constexpr milliseconds kFarewellPatience{2000};
 Json own_member_json() {
   SystemInfo info;
   system_backend().describe(info);
-  return {{"host", host_name()},
-          {"cores", allowed_cores()},
-          {"cpu_threads", usable_cpu_threads()},
-          {"gpus", info.gpus},
-          {"version", MILLRACE_VERSION}};
+  return {{"host", host_name()}, {"cores", allowed_cores()}, {"cpu_threads", usable_cpu_threads()},
+          {"gpus", info.gpus},   {"pid", ::getpid()},        {"version", MILLRACE_VERSION}};
 }
 
 }  // namespace
@@ -71,8 +69,8 @@ void World::share_roster() {
                                         roster_.size(), member.at("version").dump(),
                                         members.front().at("version").dump()));
     }
-    roster_.push_back(
-        {member.at("host"), member.at("cores"), member.at("cpu_threads"), member.at("gpus")});
+    roster_.push_back({member.at("host"), member.at("cores"), member.at("cpu_threads"),
+                       member.at("gpus"), member.at("pid")});
   }
 }
 

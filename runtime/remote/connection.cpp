@@ -4,6 +4,10 @@
 #include <ATen/ops/view_as_real.h>
 #include <ATen/ops/zeros.h>
 
+#include <algorithm>
+#include <stdexcept>
+
+#include "runtime/device/all_reduce.h"
 #include "runtime/remote/mail.h"
 
 namespace millrace {
@@ -11,25 +15,68 @@ namespace millrace {
 Connection::Connection(World& world, const std::string& name, const std::vector<int>& ranks,
                        Backend& backend, at::Device device)
     : backend_(backend),
+      ranks_(ranks),
       stream_(backend.new_stream(device, Backend::Purpose::transfer)),
       host_(world.connect(name + "/host", ranks)) {
   if (device.is_cpu()) {
     return;
   }
+  if (!reuse_gpus()) {
+    join_gpus(world, name + "/gpus");
+  }
+  synchronize();
+}
+
+Connection::~Connection() {
+  if (gpus_ && is_idle_) {
+    backend_.idle_circles().put({stream_->device().index(), ranks_},
+                                std::make_unique<IdleCircle>(std::move(gpus_), signature_));
+  }
+}
+
+bool Connection::reuse_gpus() {
+  const std::unique_ptr<IdleCircle> idle =
+      backend_.idle_circles().take({stream_->device().index(), ranks_});
+  const at::Tensor signatures = at::zeros({std::ssize(ranks_)}, at::kLong);
+  const std::span all(signatures.mutable_data_ptr<std::int64_t>(), ranks_.size());
+  all[std::ranges::find(ranks_, rank()) - ranks_.begin()] = idle ? idle->signature : 0;
+  host_->all_reduce(signatures);
+  if (!idle || std::ranges::count(all, idle->signature) < std::ssize(all)) {
+    return false;
+  }
+  gpus_ = std::move(idle->circle);
+  signature_ = idle->signature;
+  return true;
+}
+
+void Connection::join_gpus(World& world, const std::string& name) {
+  // Never 0, and with room to count transfers.
+  signature_ = static_cast<std::int64_t>(std::hash<std::string>()(name) >> 2U) + 1;
   // NCCL connects on first use, with a handshake that must not fall among running stages.
   stream_->run([&] {
-    gpus_ = backend.join(world.meeting(name + "/gpus", ranks));
-    const auto kind = at::TensorOptions(backend.memory_of(device));
-    gpus_->all_reduce(at::zeros({1}, kind.dtype(at::kFloat)));
-    if (ranks.size() == 2) {
+    gpus_ = backend_.join(world.meeting(name, ranks_));
+    const auto kind = at::TensorOptions(backend_.memory_of(stream_->device()));
+    for (const std::int64_t size : kWarmUpSizes) {
+      gpus_->all_reduce(at::zeros({size}, kind.dtype(at::kFloat)));
+    }
+    if (ranks_.size() == 2) {
       gpus_->exchange(Tensors{at::zeros({1}, kind.dtype(at::kByte))},
                       Tensors{at::zeros({1}, kind.dtype(at::kByte))});
     }
   });
-  synchronize();
+}
+
+void Connection::begin_transfer() {
+  const std::lock_guard lock(mutex_);
+  if (is_closed_) {
+    throw std::runtime_error("the connection has been closed");
+  }
+  is_idle_ = false;
+  ++signature_;
 }
 
 std::vector<Message> Connection::exchange(const std::vector<Message>& messages, bool expects) {
+  begin_transfer();
   Letter letter{Json::array()};
   for (const Message& message : messages) {
     open(message.parcel, *stream_);
@@ -42,15 +89,16 @@ std::vector<Message> Connection::exchange(const std::vector<Message>& messages, 
   });
   std::vector<Message> received;
   if (answer) {
-    const EventPtr ready = stream_->record();
+    last_received_ = stream_->record();
     for (const Json& each : answer->text) {
-      received.emplace_back(enclosed_message(each, *answer)).parcel.ready = ready;
+      received.emplace_back(enclosed_message(each, *answer)).parcel.ready = last_received_;
     }
   }
   return received;
 }
 
 Message Connection::all_reduce(Message message) {
+  begin_transfer();
   // What the host has to know goes by the host.
   std::vector<bool>& marks = message.has_gradient;
   marks.push_back(message.skip_batch);
@@ -69,20 +117,36 @@ Message Connection::all_reduce(Message message) {
       }
     }
   });
-  message.parcel.ready = stream_->record();
+  message.parcel.ready = last_received_ = stream_->record();
   return message;
 }
 
-void Connection::synchronize() {
-  stream_->synchronize();
+void Connection::check() const {
   if (gpus_) {
     gpus_->check();
   }
 }
 
+void Connection::confirm_received() {
+  if (gpus_ && last_received_) {
+    std::exchange(last_received_, nullptr)->wait();
+    check();
+  }
+}
+
+void Connection::synchronize() {
+  stream_->synchronize();
+  check();
+  const std::lock_guard lock(mutex_);
+  is_idle_ = is_idle_ || !is_closed_;
+}
+
 void Connection::close() noexcept {
   host_->close();
-  if (gpus_) {
+  std::unique_lock lock(mutex_);
+  is_closed_ = true;
+  if (gpus_ && !is_idle_) {
+    lock.unlock();
     gpus_->close();
   }
 }

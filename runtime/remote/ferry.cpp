@@ -121,6 +121,9 @@ void Ferry::exchange(const Transfer& transfer, Lane& lane) {
   for (const MessageId& id : sent) {
     messages.push_back(lane.outboxes.at(worker).take(id));
   }
+  if (!messages.empty()) {
+    confirm_received();
+  }
   messages = pier.connection->exchange(messages, !awaited.empty());
   for (std::size_t i = 0; i < awaited.size(); ++i) {
     inboxes_[worker].put(awaited[i], std::move(messages.at(i)));
@@ -134,7 +137,15 @@ void Ferry::reduce(int stage, Lane& lane) {
   }
   const int worker = setup_.workers_here(stage).front();
   const MessageId id = gradient_sum_from(worker);
-  inboxes_[worker].put(id, found->second.connection->all_reduce(lane.outboxes.at(worker).take(id)));
+  Message own = lane.outboxes.at(worker).take(id);
+  confirm_received();
+  inboxes_[worker].put(id, found->second.connection->all_reduce(std::move(own)));
+}
+
+void Ferry::confirm_received() {
+  for (const auto& [ranks, pier] : piers_) {
+    pier.connection->confirm_received();
+  }
 }
 
 void Ferry::fail_unless_explained(const std::exception_ptr& failure) {
@@ -146,6 +157,15 @@ void Ferry::fail_unless_explained(const std::exception_ptr& failure) {
   }
   on_failure_(std::make_exception_ptr(Error(fmt::format(
       "a transfer of {} failed: {}", world_.name_of(setup_.rank), message_of(failure)))));
+}
+
+void Ferry::check() try {
+  for (const auto& [ranks, pier] : piers_) {
+    pier.connection->check();
+  }
+} catch (...) {
+  fail_unless_explained(std::current_exception());
+  throw Stopped();
 }
 
 void Ferry::synchronize() try {

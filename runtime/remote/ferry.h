@@ -35,6 +35,8 @@ class Ferry {
   void send(int from_worker, int to_worker, const MessageId& id, Message message);
   void send_to_all_reduce(int worker, Message message);
 
+  /// For any thread. If a transfer was aborted, fails the pipeline and throws Stopped.
+  void check();
   void synchronize();
   /// For any thread. Ends the transfers under way, at both ends.
   void close();
@@ -62,6 +64,8 @@ class Ferry {
   void work(Lane& lane);
   void exchange(const Transfer& transfer, Lane& lane);
   void reduce(int stage, Lane& lane);
+  /// Before anything leaves this process, so that nothing does that came of an aborted transfer.
+  void confirm_received();
   void fail_unless_explained(const std::exception_ptr& failure);
 
   const Blueprint& blueprint_;

@@ -12,7 +12,7 @@ auto tie_message(auto& message) {
 auto tie_job(auto& job) {
   return std::tie(job.kind, job.call.kind, job.call.microbatches, job.call.first_replica_only,
                   job.serial, job.batch, job.index, job.seed, job.step, job.first_batch, job.lr,
-                  job.has_loss, job.wants_outputs, job.shares);
+                  job.has_loss, job.wants_result, job.wants_outputs, job.shares);
 }
 
 auto tie_counters(auto& stats) {
@@ -20,7 +20,8 @@ auto tie_counters(auto& stats) {
 }
 
 auto tie_stage(auto& stage) {
-  return std::tie(stage.busy_seconds, stage.waiting_seconds, stage.replays, stage.graph_obstacle);
+  return std::tie(stage.busy_seconds, stage.waiting_seconds, stage.replays, stage.graph_obstacle,
+                  stage.captures);
 }
 
 Json write_fields(const auto& fields) {

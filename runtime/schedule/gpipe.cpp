@@ -9,7 +9,7 @@
 namespace millrace {
 namespace {
 
-Program order(const Topology& topology, int stage, std::int64_t batch, int microbatches) {
+Program gpipe_order(const Topology& topology, int stage, std::int64_t batch, int microbatches) {
   Program program;
   for (int microbatch = 0; microbatch < microbatches; ++microbatch) {
     program.push_back(forward_action(topology, {stage, batch, microbatch}));
@@ -24,7 +24,7 @@ Program order(const Topology& topology, int stage, std::int64_t batch, int micro
 
 constinit const Schedule kGPipe{
     .name = "gpipe",
-    .train = flushing<order>,
+    .train = flushing<gpipe_order>,
     .activations = [](const Topology&, int, int microbatches) { return microbatches; },
 };
 

@@ -17,7 +17,8 @@ int warm_up_passes(const Topology& topology, int stage) {
   return 2 * (topology.stages - 1 - stage) + (topology.chunks_per_stage - 1) * topology.stages;
 }
 
-Program order(const Topology& topology, int stage, std::int64_t batch, int microbatches) {
+Program interleaved_order(const Topology& topology, int stage, std::int64_t batch,
+                          int microbatches) {
   const int stages = topology.stages;
   // The order only works for whole groups. Leaving passes out of it cannot make another wait, so
   // a short last group is planned whole and its missing micro-batches are skipped.
@@ -55,13 +56,14 @@ Program order(const Topology& topology, int stage, std::int64_t batch, int micro
   return program;
 }
 
-int activations(const Topology& topology, int stage, int microbatches) {
+int interleaved_activations(const Topology& topology, int stage, int microbatches) {
   return std::min(warm_up_passes(topology, stage) + 1, microbatches * topology.chunks_per_stage);
 }
 
 }  // namespace
 
-constinit const Schedule kInterleaved{
-    .name = "interleaved", .train = flushing<order>, .activations = activations};
+constinit const Schedule kInterleaved{.name = "interleaved",
+                                      .train = flushing<interleaved_order>,
+                                      .activations = interleaved_activations};
 
 }  // namespace millrace

@@ -14,7 +14,8 @@
 namespace millrace {
 namespace {
 
-Program order(const Topology& topology, int stage, std::int64_t batch, int microbatches) {
+Program one_f_one_b_order(const Topology& topology, int stage, std::int64_t batch,
+                          int microbatches) {
   Program program;
   const int warm_up = std::min(topology.stages - 1 - stage, microbatches);
   int forwards = 0;
@@ -32,15 +33,16 @@ Program order(const Topology& topology, int stage, std::int64_t batch, int micro
   return program;
 }
 
-int activations(const Topology& topology, int stage, int microbatches) {
+int one_f_one_b_activations(const Topology& topology, int stage, int microbatches) {
   return std::min(topology.stages - stage, microbatches);
 }
 
 }  // namespace
 
 constinit const Schedule kOneFOneB{
-    .name = "1f1b", .train = flushing<order>, .activations = activations};
-constinit const Schedule kSequential{
-    .name = "sequential", .train = flushing<order>, .activations = activations};
+    .name = "1f1b", .train = flushing<one_f_one_b_order>, .activations = one_f_one_b_activations};
+constinit const Schedule kSequential{.name = "sequential",
+                                     .train = flushing<one_f_one_b_order>,
+                                     .activations = one_f_one_b_activations};
 
 }  // namespace millrace

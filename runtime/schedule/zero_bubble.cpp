@@ -13,7 +13,8 @@
 namespace millrace {
 namespace {
 
-Program order(const Topology& topology, int stage, std::int64_t batch, int microbatches) {
+Program zero_bubble_order(const Topology& topology, int stage, std::int64_t batch,
+                          int microbatches) {
   Program program;
   int forwards = 0;
   int inputs = 0;
@@ -47,13 +48,14 @@ Program order(const Topology& topology, int stage, std::int64_t batch, int micro
   return program;
 }
 
-int activations(const Topology& topology, int /*stage*/, int microbatches) {
+int zero_bubble_activations(const Topology& topology, int /*stage*/, int microbatches) {
   return std::min(topology.stages, microbatches);
 }
 
 }  // namespace
 
-constinit const Schedule kZeroBubble{
-    .name = "zero-bubble", .train = flushing<order>, .activations = activations};
+constinit const Schedule kZeroBubble{.name = "zero-bubble",
+                                     .train = flushing<zero_bubble_order>,
+                                     .activations = zero_bubble_activations};
 
 }  // namespace millrace

@@ -51,6 +51,11 @@ std::uint64_t Trace::new_arrow() {
   return ++arrows_;
 }
 
+bool Trace::has_room() const {
+  const std::lock_guard lock(mutex_);
+  return entries_.size() < capacity_;
+}
+
 void Trace::add(const TraceEntry& entry) {
   const std::lock_guard lock(mutex_);
   if (entries_.size() < capacity_) {

@@ -49,6 +49,7 @@ class Trace {
   }
   /// Only counts the entry once the trace is full.
   void add(const TraceEntry& entry);
+  [[nodiscard]] bool has_room() const;
 
   /// What has been added since the last call, for the `merge` of another process's trace.
   std::string take_news();

@@ -59,6 +59,38 @@ def test_custom_model_builds_outside_the_source_tree(prefix, tmp_path):
     build_and_run(project, prefix, "custom_model")
 
 
+NVRTC_PROGRAM = """
+#include <dlfcn.h>
+#include <millrace/system.h>
+
+int main() {
+  const std::string cuda = millrace::system_info().cuda;
+  if (cuda.empty()) return 77;
+  void* library = dlopen(("libnvrtc.so." + cuda.substr(0, cuda.find('.'))).c_str(), RTLD_NOW);
+  const auto nvrtc = [&](const char* name) {
+    return reinterpret_cast<int (*)(...)>(dlsym(library, name));
+  };
+  void* program = nullptr;
+  nvrtc("nvrtcCreateProgram")(&program, "__global__ void k() {}", "k.cu", 0, nullptr, nullptr);
+  return nvrtc("nvrtcCompileProgram")(program, 0, nullptr);
+}
+"""
+
+
+def test_nvrtc_compiles_without_a_toolkit(prefix, tmp_path):
+    (tmp_path / "main.cpp").write_text(NVRTC_PROGRAM)
+    (tmp_path / "CMakeLists.txt").write_text(f"{PROJECT}find_package(millrace REQUIRED)\n{PROGRAM}")
+    run(*configure_command(f"-DCMAKE_PREFIX_PATH={prefix}"), cwd=tmp_path)
+    run(CMAKE, "--build", "build", cwd=tmp_path)
+    app = tmp_path / "build/app"
+    loader = re.search(rb"/[\w/-]+/ld-linux[\w.-]+", app.read_bytes())[0].decode()
+    # Without its cache and the library path, the loader cannot find a toolkit that is installed.
+    result = subprocess.run([loader, "--inhibit-cache", app], env={}, check=False)
+    if result.returncode == 77:
+        pytest.skip("this build has no CUDA")
+    assert result.returncode == 0
+
+
 def test_readme_example_runs(prefix, tmp_path):
     example = re.search(r"^```cpp\n(.*?)^```", (SOURCE / "README.md").read_text(), re.M | re.S)
     assert example, "README.md has no cpp block"

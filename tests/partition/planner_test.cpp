@@ -11,9 +11,11 @@
 #include <cmath>
 #include <thread>
 
+#include "partition/measure/pass_timer.h"
 #include "partition/measure/peak_memory.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
+#include "tests/support/clocked_stream.h"
 
 namespace millrace::test {
 namespace {
@@ -61,6 +63,46 @@ TEST(Planner, ProfilesWhatEachLayerHoldsAndSaves) {
   }
   EXPECT_GT(profile.links.at(0).latency, 0);
   EXPECT_FALSE(profile.links.at(0).copies);
+}
+
+TEST(Planner, MeasuresBothLinksBetweenGpusAndThePipelineTakesTheFaster) {
+  Options options = staged(2, "online");
+  options.devices = {"cuda"};
+  options.balance = {2, 2};
+  for (const Link slow : {Link::nccl, Link::copy}) {
+    const Net net = wide_net(2);
+    const Batch batch = wide_batch(2);
+    Audit backend({.slow_link = slow});
+    const Plan plan = report(net, batch, options, backend).plan;
+    EXPECT_EQ(plan.peer_copies, slow == Link::nccl);
+    Audit::take_counts();
+    Engine engine(flatten(net), plan, options, backend);
+    train(engine, {batch});
+    EXPECT_EQ(Audit::take_counts().wire_transfers > 0, slow == Link::copy);
+  }
+}
+
+TEST(PassTimer, GivesTheGpusTimeUnderGraphsAndElseTheLongerOfItAndTheHosts) {
+  // A GPU that waits for each launch, unless it has been held up.
+  struct Gpu : ClockedStream {
+    void delay(double seconds) override { backlog = seconds; }
+    void launch(double host, double kernel) {
+      std::this_thread::sleep_for(std::chrono::duration<double>(host));
+      now += std::max(host - std::exchange(backlog, 0), 0.0) + kernel;
+    }
+    double backlog = 0;
+  } gpu;
+  for (const bool graphed : {true, false}) {
+    PassTimer timer(gpu, graphed);
+    std::array<double, 2> seconds{};
+    for (int series = 0; series < 2; ++series) {
+      timer.restart();
+      seconds = {timer.seconds_for([&] { gpu.launch(1e-3, 1e-5); }),
+                 timer.seconds_for([&] { gpu.launch(0, 100); })};
+    }
+    EXPECT_TRUE(graphed ? std::abs(seconds[0] - 1e-5) < 1e-9 : seconds[0] >= 1e-3) << seconds[0];
+    EXPECT_NEAR(seconds[1], 100, 1e-9);
+  }
 }
 
 TEST(Planner, PredictsPeakMemoryUnderEverySchedule) {

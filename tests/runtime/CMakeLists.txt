@@ -6,6 +6,7 @@ millrace_add_tests(millrace-runtime-tests
     determinism_test.cpp
     devices_test.cpp
     failures_test.cpp
+    gpu_costs_test.cpp
     graphs_test.cpp
     kernels_test.cpp
     launch_test.cpp
@@ -23,9 +24,10 @@ millrace_add_tests(millrace-runtime-tests
   EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
 
-set(across_processes Ranks.* */Replicas.* */Crossing.* Property.* */Rule.HoldsAtEveryCut*
+set(across_processes Ranks.* */Replicas.* *Crossing.* Property.* */Rule.HoldsAtEveryCut*
   */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch* */Rule.HoldsWithEachStageFrozen*
   */Accumulation.Clips* */Accumulation.SumsATied* */Accumulation.TrainsOneModule*)
 list(JOIN across_processes : across_processes)
 millrace_add_test_run(runtime-tests-in-three-processes millrace-runtime-tests "${across_processes}")
-set_tests_properties(runtime-tests-in-three-processes PROPERTIES ENVIRONMENT MILLRACE_TEST_RANKS=3)
+set_tests_properties(runtime-tests-in-three-processes PROPERTIES
+  ENVIRONMENT MILLRACE_TEST_RANKS=3 COST 100)

@@ -3,6 +3,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
+#include <ATen/Version.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/conv2d.h>
@@ -37,9 +38,11 @@ class Kernels : public testing::TestWithParam<int> {
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
   void SetUp() override {
-    if (!OwnKernels::available()) {
-      GTEST_SKIP() << "The kernels need AVX2, and a libtorch that leaves their dispatch key free";
+    if (!at::get_cpu_capability().starts_with("AVX")) {
+      GTEST_SKIP() << "The kernels need AVX2";
     }
+    ASSERT_TRUE(OwnKernels::available())
+        << "This libtorch has taken the kernels' dispatch key; give own_kernels.cpp another";
     at::set_num_threads(GetParam());
   }
   void TearDown() override { at::set_num_threads(threads_before_); }

@@ -20,10 +20,20 @@ TEST(Plan, OpensFormat1AndSurvivesARoundTrip) {
   EXPECT_EQ(plan_from_json(to_json({.balance = {4}})), Plan{.balance = {4}});
 }
 
+TEST(Plan, OpensFormat2AndWritesItOnlyWhereFormat1WillNotDo) {
+  const Plan plan{.balance = {1, 2}, .peer_copies = true};
+  EXPECT_EQ(plan_from_json(R"({"format": "millrace-plan", "format_version": 2,
+                               "balance": [1, 2], "peer_copies": true})"),
+            plan);
+  EXPECT_EQ(plan_from_json(to_json(plan)), plan);
+  EXPECT_THAT(to_json(plan), testing::HasSubstr("\"format_version\": 2"));
+  EXPECT_THAT(to_json({.balance = {4}}), testing::HasSubstr("\"format_version\": 1"));
+}
+
 TEST(Plan, NamesTheDamagedField) {
   const std::vector<std::array<std::string, 3>> damages{
       {"millrace-plan", "other", "\"format\""},
-      {"\"format_version\": 1", "\"format_version\": 2", "newer millrace"},
+      {"\"format_version\": 1", "\"format_version\": 3", "newer millrace"},
       {"[1, 2]", "[1, 2.5]", "\"balance\""},
       {"[1, 2]", "[1, 0]", "\"balance\""},
       {"[1, 2]", "[1, 4294967298]", "\"balance\""},

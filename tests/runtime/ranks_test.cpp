@@ -320,6 +320,53 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
   }
 }
 
+TEST_F(Ranks, MakeTheirCommunicatorsOnceUnlessAPipelineEndsMidStream) {
+  options_.devices = {"cuda"};
+  Audit audit({.gpus = 1});
+  const auto communicators_for = [&](bool drains) {
+    const Net net = mlp();
+    lead_or_follow(net, {{1, 2, 2}}, options_, audit, [&](Engine& engine) {
+      for (const auto& [input, target] : vector_batches({4, 4, 4})) {
+        engine.push(input, target);
+        engine.pop(std::chrono::minutes(1));
+      }
+      if (drains) {
+        engine.drain();
+      }
+    });
+    return Audit::take_counts().communicators_made;
+  };
+  const int neighbours = rank() == 1 ? 2 : 1;
+  EXPECT_EQ(communicators_for(true), neighbours);
+  EXPECT_EQ(communicators_for(true), 0);
+  EXPECT_EQ(communicators_for(false), 0);
+  EXPECT_EQ(communicators_for(true), neighbours);
+  EXPECT_THAT(Audit::findings(), testing::IsEmpty());
+}
+
+TEST_F(Ranks, PublishNoResultOfAnAbortedTransfer) {
+  options_.devices = {"cuda"};
+  const std::vector<Batch> stream = vector_batches({4, 4});
+  // The middle rank would pass its unwritten buffer on, and the last one would publish it.
+  for (const int victim : {1, 2}) {
+    Audit::Settings settings{.gpus = 1};
+    if (rank() == victim) {
+      // The greetings, and the first batch.
+      settings.exchanges_until_abort = (victim == 1 ? 2 : 1) + 1;
+    }
+    Audit audit(settings);
+    const auto use = [&](Engine& engine) {
+      engine.push(stream[0].input);
+      EXPECT_TRUE(engine.pop(std::chrono::minutes(1)));
+      engine.push(stream[1].input);
+      EXPECT_THAT([&] { engine.pop(std::chrono::minutes(1)); }, throws<Error>("has aborted"));
+      engine.weights();
+    };
+    EXPECT_THAT([&] { lead_or_follow(mlp(), {{1, 2, 2}}, options_, audit, use); },
+                throws<Error>("has aborted"));
+  }
+}
+
 TEST_F(Ranks, WouldShowAMissingWaitForATransfer) {
   options_.devices = {"cuda"};
   using Role = Audit::Role;

@@ -5,6 +5,7 @@
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
+#include <atomic>
 #include <cstring>
 #include <mutex>
 #include <random>
@@ -26,6 +27,7 @@ struct Record {
   RaceDetector detector{};
   Audit::Counts counts{};
   std::set<std::thread::id> wire_threads{};
+  std::set<const void*> pinned{};
 };
 
 // Global, because the dispatcher's and the allocator's hooks are.
@@ -65,12 +67,36 @@ void note_argument(const c10::IValue& value, bool writes, std::string_view op) {
   }
 }
 
+void slow_down(Link link) {
+  if (with_record([&](Record& r) { return r.settings.slow_link == link; })) {
+    std::this_thread::sleep_for(std::chrono::milliseconds(20));
+  }
+}
+
+void note_copy(const at::Tensor& destination) {
+  const bool transfers = with_record([&](Record& r) {
+    if (r.detector.role(current) != Role::transfer) {
+      return false;
+    }
+    if (r.pinned.contains(destination.storage().data())) {
+      r.counts.bytes_downloaded += static_cast<std::int64_t>(destination.nbytes());
+    }
+    return true;
+  });
+  if (transfers) {
+    slow_down(Link::copy);
+  }
+}
+
 void audit_operation(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kKey);
   const c10::FunctionSchema& schema = op.schema();
   const std::string& name = schema.name();
   if (name == "aten::item" || name == "aten::_local_scalar_dense" || name == "aten::is_nonzero") {
     note_synchronization();
+  }
+  if (name == "aten::copy_") {
+    note_copy(stack->end()[-std::ssize(schema.arguments())].toTensor());
   }
   // These look only at their argument's shape.
   if (!name.ends_with("_like")) {
@@ -112,12 +138,14 @@ struct AuditEvent final : Event {
 
   RaceDetector::Clock clock;
   Role role{};
-  std::chrono::steady_clock::time_point time = std::chrono::steady_clock::now();
+  bool timed = false;
+  std::chrono::steady_clock::time_point time;
 };
 
 class AuditStream final : public Stream {
  public:
-  AuditStream(at::Device device, int number) : Stream(device), id(number) {}
+  AuditStream(at::Device device, int number, const std::shared_ptr<EventPool>& events)
+      : Stream(device, device.is_cpu() ? nullptr : events), id(number) {}
 
   void run(c10::function_ref<void()> work) override {
     const auto restore =
@@ -125,21 +153,6 @@ class AuditStream final : public Stream {
     const c10::impl::IncludeDispatchKeyGuard audited(kKey);
     work();
   }
-
-  EventPtr record() override {
-    if (id == RaceDetector::kHost) {
-      return nullptr;
-    }
-    dawdle();
-    auto event = std::make_shared<AuditEvent>();
-    with_record([&](Record& r) {
-      event->clock = r.detector.record(id);
-      event->role = r.detector.role(id);
-    });
-    return event;
-  }
-
-  EventPtr record_timed() override { return record(); }
 
   void wait(const EventPtr& event) override {
     dawdle();
@@ -162,15 +175,43 @@ class AuditStream final : public Stream {
     work();
   }
 
-  std::unique_ptr<Graph> capture(c10::function_ref<void()> work) override {
+  std::unique_ptr<Graph> capture(c10::function_ref<void()> work,
+                                 std::span<const at::Generator> generators) override {
+    static std::atomic<int> under_way = 0;
+    const bool is_alone = ++under_way == 1;
+    const auto end = c10::make_scope_exit([] { --under_way; });
+    with_record([&](Record& r) {
+      ++r.counts.captures;
+      if (!is_alone) {
+        r.detector.report("two captures overlap");
+      }
+    });
     std::unique_ptr<Graph> graph;
-    forbid_waits([&] { graph = record_graph(work); });
+    forbid_waits([&] { graph = record_graph(work, generators); });
     return graph;
   }
 
   const int id;
 
  private:
+  std::unique_ptr<Event> new_event(bool timed) override {
+    with_record([](Record& r) { ++r.counts.events_made; });
+    auto event = std::make_unique<AuditEvent>();
+    event->timed = timed;
+    return event;
+  }
+
+  void mark(Event& any) override {
+    dawdle();
+    auto& event = dynamic_cast<AuditEvent&>(any);
+    event.time = std::chrono::steady_clock::now();
+    with_record([&](Record& r) {
+      event.clock = r.detector.record(id);
+      event.role = r.detector.role(id);
+      r.counts.timed_events_recorded += event.timed ? 1 : 0;
+    });
+  }
+
   static void dawdle() {
     thread_local std::minstd_rand random{std::random_device()()};
     if (with_record([](Record& r) { return r.settings.jitter; }) && random() % 4 == 0) {
@@ -192,6 +233,7 @@ class AuditWire final : public Wire {
         throw std::runtime_error("the cable fell out");
       }
     });
+    slow_down(Link::nccl);
     for (const at::Tensor& source : from) {
       note_use(source, sending, /*writes=*/false, "a send");
     }
@@ -204,8 +246,29 @@ class AuditWire final : public Wire {
     }
   }
 
+  void all_reduce(std::span<const at::Tensor> tensors,
+                  std::span<const std::unique_ptr<Stream>> streams) override {
+    with_record([](Record& r) {
+      r.wire_threads.insert(std::this_thread::get_id());
+      ++r.counts.wire_all_reduces;
+    });
+    const at::Tensor sum = tensors.front().clone();
+    for (const at::Tensor& term : tensors.subspan(1)) {
+      sum.add_(term);
+    }
+    for (std::size_t gpu = 0; gpu < tensors.size(); ++gpu) {
+      note_use(tensors[gpu], dynamic_cast<AuditStream&>(*streams[gpu]).id, /*writes=*/true,
+               "an all-reduce");
+      tensors[gpu].copy_(sum);
+    }
+  }
+
   void check() override {}
-  void abort() noexcept override {}
+  void abort() noexcept override { is_aborted_ = true; }
+  [[nodiscard]] bool is_aborted() const override { return is_aborted_; }
+
+ private:
+  bool is_aborted_ = false;
 };
 
 /// Gloo in NCCL's place, as work of the calling thread's stream.
@@ -223,6 +286,14 @@ class AuditCircle final : public Circle {
       note_use(tensor, current, /*writes=*/true, "a receive");
     }
     gloo_->exchange(sends, receives);
+    const bool aborts = !receives.empty() && with_record([](Record& r) {
+      std::optional<int>& left = r.settings.exchanges_until_abort;
+      return left && (*left)-- == 0;
+    });
+    if (aborts) {
+      is_aborted_ = true;
+      std::ranges::for_each(receives, &at::Tensor::zero_);
+    }
   }
 
   void all_reduce(const at::Tensor& tensor) override {
@@ -230,6 +301,12 @@ class AuditCircle final : public Circle {
     note_use(tensor, current, /*writes=*/true, "an all-reduce");
     const c10::impl::ExcludeDispatchKeyGuard not_on_gloos_thread(kKey);
     gloo_->all_reduce(tensor);
+  }
+
+  void check() override {
+    if (is_aborted_) {
+      throw std::runtime_error("the watchdog has aborted the communicator");
+    }
   }
 
   void close() noexcept override { gloo_->close(); }
@@ -244,6 +321,7 @@ class AuditCircle final : public Circle {
 
   std::vector<int> ranks_;
   std::unique_ptr<Circle> gloo_;
+  std::atomic<bool> is_aborted_ = false;
 };
 
 void on_allocate(const void* memory, std::size_t /*bytes*/) {
@@ -251,7 +329,10 @@ void on_allocate(const void* memory, std::size_t /*bytes*/) {
 }
 
 void on_release(const void* memory) {
-  with_record([&](Record& r) { r.detector.release(memory); });
+  with_record([&](Record& r) {
+    r.detector.release(memory);
+    r.pinned.erase(memory);
+  });
 }
 
 }  // namespace
@@ -300,19 +381,23 @@ std::unique_ptr<Stream> Audit::new_stream(at::Device device, Purpose purpose) {
   return std::make_unique<AuditStream>(
       device, device.is_cpu() ? RaceDetector::kHost : with_record([&](Record& r) {
         return r.detector.add_stream(role, device);
-      }));
+      }),
+      events());
 }
 
 std::unique_ptr<Stream> Audit::current_stream(at::Device device) {
   return std::make_unique<AuditStream>(
-      device, device.is_cpu() ? RaceDetector::kHost : callers_streams_.at(device.index()));
+      device, device.is_cpu() ? RaceDetector::kHost : callers_streams_.at(device.index()),
+      events());
 }
 
-std::unique_ptr<Wire> Audit::connect(at::Device /*from*/, at::Device /*to*/) {
+std::unique_ptr<Wire> Audit::new_wire(const std::vector<int>& /*gpus*/) {
+  with_record([](Record& r) { ++r.counts.communicators_made; });
   return std::make_unique<AuditWire>();
 }
 
 std::unique_ptr<Circle> Audit::join(const Meeting& meeting) {
+  with_record([](Record& r) { ++r.counts.communicators_made; });
   return std::make_unique<AuditCircle>(meeting);
 }
 
@@ -320,9 +405,14 @@ at::Tensor Audit::pinned_like(const at::Tensor& tensor, at::MemoryFormat format)
   at::Tensor pinned = at::empty_like(tensor, {}, format);
   with_record([&](Record& r) {
     r.detector.pin(pinned.storage().data());
+    r.pinned.insert(pinned.storage().data());
     ++r.counts.pinned_buffers;
   });
   return pinned;
+}
+
+bool Audit::is_pinned(const at::Tensor& tensor) const {
+  return with_record([&](Record& r) { return r.pinned.contains(tensor.storage().data()); });
 }
 
 at::Device Audit::memory_of(at::Device /*device*/) const { return at::kCPU; }

@@ -1,5 +1,7 @@
 #pragma once
 
+#include <millrace/options.h>
+
 #include <optional>
 #include <set>
 #include <string>
@@ -33,6 +35,11 @@ class Audit final : public Backend {
     std::optional<Role> dropped_retain{};
     /// A wire fails after this many transfers.
     std::optional<int> transfers_until_failure{};
+    /// After this many exchanges, a circle is aborted as c10d's watchdog does it: the exchange
+    /// returns, but what it was to receive is not there.
+    std::optional<int> exchanges_until_abort{};
+    /// Each transfer over this link takes some milliseconds.
+    std::optional<Link> slow_link{};
 
     /// What each GPU claims to be; by default, the host.
     std::vector<DeviceInfo> gpu_kinds{};
@@ -51,7 +58,15 @@ class Audit final : public Backend {
     /// Times that a worker made the host wait for its GPU.
     int worker_synchronizations = 0;
     int wire_transfers = 0;
+    int wire_all_reduces = 0;
     int pinned_buffers = 0;
+    /// Copied from a GPU to pinned memory.
+    std::int64_t bytes_downloaded = 0;
+    int captures = 0;
+    int events_made = 0;
+    int timed_events_recorded = 0;
+    /// Wires and circles.
+    int communicators_made = 0;
     /// Or circles.
     std::size_t threads_using_wires = 0;
     std::vector<Crossing> crossings{};
@@ -70,13 +85,15 @@ class Audit final : public Backend {
   [[nodiscard]] DeviceInfo inspect(at::Device device) const override;
   std::unique_ptr<Stream> new_stream(at::Device device, Purpose purpose) override;
   std::unique_ptr<Stream> current_stream(at::Device device) override;
-  std::unique_ptr<Wire> connect(at::Device from, at::Device to) override;
   std::unique_ptr<Circle> join(const Meeting& meeting) override;
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override;
+  [[nodiscard]] bool is_pinned(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Device memory_of(at::Device device) const override;
   [[nodiscard]] at::Device device_of(const at::Tensor& tensor) const override;
 
  private:
+  std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus) override;
+
   Settings settings_;
   std::optional<WatchedAllocator> allocations_;
   std::map<int, int> callers_streams_;

@@ -63,6 +63,7 @@ struct Recording final : Graph {
     }
   }
 
+  std::vector<at::Generator> generators;
   std::vector<Operation> operations;
   /// The bytes that were there before the first change in place.
   std::map<void*, std::string> originals;
@@ -70,11 +71,21 @@ struct Recording final : Graph {
 
 thread_local Recording* recording = nullptr;
 
-void record_operation(const c10::OperatorHandle& op, Stack* stack) {
-  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kRecordingKey);
+void record_operation(const c10::OperatorHandle& op, c10::DispatchKeySet keys, Stack* stack) {
   const c10::FunctionSchema& schema = op.schema();
+  if (schema.name().starts_with("aten::rand")) {
+    // Only the operations inside a factory have the generator.
+    op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRecordingKey),
+                       stack);
+    return;
+  }
+  const c10::impl::ExcludeDispatchKeyGuard only_the_outermost(kRecordingKey);
   const Stack arguments = frozen({stack->end() - std::ssize(schema.arguments()), stack->end()});
   for (std::size_t i = 0; i < arguments.size(); ++i) {
+    if (arguments[i].isGenerator() &&
+        std::ranges::count(recording->generators, arguments[i].toGenerator()) == 0) {
+      throw std::runtime_error("the generator is not registered with the graph");
+    }
     const c10::Argument& declared = schema.arguments()[i];
     if ((declared.alias_info() != nullptr && declared.alias_info()->isWrite()) ||
         declared.name().starts_with("running_")) {
@@ -109,8 +120,10 @@ void enable_recording() {
   }();
 }
 
-std::unique_ptr<Graph> record_graph(c10::function_ref<void()> work) {
+std::unique_ptr<Graph> record_graph(c10::function_ref<void()> work,
+                                    std::span<const at::Generator> generators) {
   auto graph = std::make_unique<Recording>();
+  graph->generators.assign(generators.begin(), generators.end());
   recording = graph.get();
   const auto undo = c10::make_scope_exit([] {
     for (const auto& [memory, bytes] : std::exchange(recording->originals, {})) {

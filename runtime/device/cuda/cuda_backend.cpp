@@ -1,11 +1,17 @@
 #include <ATen/Context.h>
 #include <ATen/cuda/CUDAEvent.h>
+#include <ATen/cuda/Sleep.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
+#include <c10/util/env.h>
 #include <fmt/format.h>
 #include <nvtx3/nvToolsExt.h>
+
+#include <cstdlib>
+#include <filesystem>
+#include <mutex>
 
 #include "runtime/device/cuda/cuda_stream.h"
 #include "runtime/device/cuda/nccl_circle.h"
@@ -16,35 +22,62 @@ namespace {
 
 struct CudaEvent final : Event {
   // A thread that waits for it sleeps, and leaves its core to the workers.
-  CudaEvent(c10::cuda::CUDAStream stream, unsigned flags) : event(flags | cudaEventBlockingSync) {
-    event.record(stream);
-  }
+  CudaEvent(at::Device gpu, unsigned flags) : event(flags | cudaEventBlockingSync), device(gpu) {}
 
-  [[nodiscard]] bool done() const override { return event.query(); }
-  void wait() const override { event.synchronize(); }
+  // Without the guards, a thread that has selected no GPU would open a context on the first.
+  [[nodiscard]] bool done() const override {
+    const c10::cuda::CUDAGuard guard(device);
+    return event.query();
+  }
+  void wait() const override {
+    const c10::cuda::CUDAGuard guard(device);
+    event.synchronize();
+  }
   [[nodiscard]] double seconds_since(const Event& earlier) const override {
     return dynamic_cast<const CudaEvent&>(earlier).event.elapsed_time(event) / 1e3;
   }
 
   mutable at::cuda::CUDAEvent event;
+  at::Device device;
 };
+
+std::string cuda_version(int code) { return fmt::format("{}.{}", code / 1000, code % 1000 / 10); }
+
+bool user_hides_gpus() {
+  const std::optional<std::string> visible = c10::utils::get_env("CUDA_VISIBLE_DEVICES");
+  return visible && (visible->empty() || visible->starts_with('-'));
+}
 
 class CudaBackend final : public Backend {
  public:
   void describe(SystemInfo& info) const override {
-    info.cuda = fmt::format("{}.{}", CUDART_VERSION / 1000, CUDART_VERSION % 1000 / 10);
+    info.cuda = cuda_version(CUDART_VERSION);
     info.nccl = nccl_version();
     // Asked directly, since libtorch would print a warning and keep the reason to itself.
     const cudaError_t status = cudaGetDeviceCount(&info.gpus);
-    if (status != cudaSuccess) {
-      cudaGetLastError();
-      info.gpus = 0;
+    if (status == cudaSuccess && info.gpus > 0) {
+      return;
     }
-    if (status == cudaErrorInsufficientDriver) {
-      info.why_no_gpus = fmt::format("no NVIDIA driver for CUDA {} is installed", info.cuda);
-    } else if (info.gpus == 0) {
-      info.why_no_gpus = cudaGetErrorString(status == cudaSuccess ? cudaErrorNoDevice : status);
+    info.gpus = 0;
+    int driver = 0;
+    cudaDriverGetVersion(&driver);
+    cudaGetLastError();
+    if (status == cudaSuccess || status == cudaErrorNoDevice) {
+      info.why_no_gpus = cudaGetErrorString(cudaErrorNoDevice);
+      return;
     }
+    if (status != cudaErrorInsufficientDriver) {
+      info.why_no_gpus = cudaGetErrorString(status);
+    } else if (driver > 0) {
+      info.why_no_gpus = fmt::format("the NVIDIA driver is for CUDA {}, and libtorch needs {}",
+                                     cuda_version(driver), info.cuda);
+    } else {
+      info.why_no_gpus = fmt::format(
+          "no NVIDIA driver for CUDA {} is installed, or on the library path", info.cuda);
+    }
+    std::error_code ignored;
+    info.gpus_unusable =
+        (driver > 0 || std::filesystem::exists("/dev/nvidiactl", ignored)) && !user_hides_gpus();
   }
 
   [[nodiscard]] DeviceInfo inspect(at::Device device) const override {
@@ -78,30 +111,39 @@ class CudaBackend final : public Backend {
     }
     // A transfer is short and another stage waits for it, so it goes ahead of queued kernels.
     const bool high_priority = purpose == Purpose::transfer;
-    return std::make_unique<CudaStream>(
-        c10::cuda::getStreamFromPool(high_priority, device.index()));
+    return std::make_unique<CudaStream>(c10::cuda::getStreamFromPool(high_priority, device.index()),
+                                        events());
   }
 
   std::unique_ptr<Stream> current_stream(at::Device device) override {
     if (device.is_cpu()) {
       return Backend::current_stream(device);
     }
-    return std::make_unique<CudaStream>(c10::cuda::getCurrentCUDAStream(device.index()));
-  }
-
-  std::unique_ptr<Wire> connect(at::Device from, at::Device to) override {
-    // NCCL allocates on its own, and cannot take what libtorch has cached for earlier streams.
-    c10::cuda::CUDACachingAllocator::emptyCache();
-    return make_nccl_wire(from.index(), to.index());
+    return std::make_unique<CudaStream>(c10::cuda::getCurrentCUDAStream(device.index()), events());
   }
 
   std::unique_ptr<Circle> join(const Meeting& meeting) override {
     c10::cuda::CUDACachingAllocator::emptyCache();
-    return make_nccl_circle(meeting);
+    std::unique_ptr<Circle> circle = make_nccl_circle(meeting);
+    // c10d's threads must end before the CUDA runtime does.
+    static std::once_flag once;
+    std::call_once(once, [] { std::atexit([] { system_backend().idle_circles().clear(); }); });
+    return circle;
   }
 
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override {
     return at::empty_like(tensor, tensor.options().device(at::kCPU).pinned_memory(true), format);
+  }
+
+  [[nodiscard]] bool is_pinned(const at::Tensor& tensor) const override {
+    return tensor.is_pinned();
+  }
+
+ private:
+  std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus) override {
+    // NCCL allocates on its own, and cannot take what libtorch has cached for earlier streams.
+    c10::cuda::CUDACachingAllocator::emptyCache();
+    return make_nccl_wire(gpus);
   }
 };
 
@@ -120,13 +162,11 @@ void CudaStream::annotate(const char* name, c10::function_ref<void()> work) {
   work();
 }
 
-EventPtr CudaStream::record() {
-  return std::make_shared<CudaEvent>(stream_, cudaEventDisableTiming);
+std::unique_ptr<Event> CudaStream::new_event(bool timed) {
+  return std::make_unique<CudaEvent>(device(), timed ? cudaEventDefault : cudaEventDisableTiming);
 }
 
-EventPtr CudaStream::record_timed() {
-  return std::make_shared<CudaEvent>(stream_, cudaEventDefault);
-}
+void CudaStream::mark(Event& event) { dynamic_cast<CudaEvent&>(event).event.record(stream_); }
 
 void CudaStream::wait(const EventPtr& event) {
   if (event) {
@@ -141,8 +181,14 @@ void CudaStream::retain(const at::Tensor& tensor) {
   }
 }
 
+void CudaStream::delay(double seconds) {
+  constexpr double kFastestClock = 3e9;
+  run([&] { at::cuda::sleep(static_cast<std::int64_t>(seconds * kFastestClock)); });
+}
+
 Backend& system_backend() {
-  static CudaBackend backend;
+  // Never destroyed: by then the CUDA runtime would be gone, which its events and wires need.
+  static Backend& backend = *new CudaBackend;
   return backend;
 }
 

@@ -31,11 +31,15 @@ void CudaStream::forbid_waits(c10::function_ref<void()> work) {
   work();
 }
 
-std::unique_ptr<Graph> CudaStream::capture(c10::function_ref<void()> work) {
+std::unique_ptr<Graph> CudaStream::capture(c10::function_ref<void()> work,
+                                           std::span<const at::Generator> generators) {
   synchronize();
   // During a capture the allocator cannot give anything back, not even earlier graphs' memory.
   c10::cuda::CUDACachingAllocator::emptyCache();
   auto captured = std::make_unique<CudaGraph>();
+  for (const at::Generator& generator : generators) {
+    captured->graph.register_generator_state(generator);
+  }
   // Other threads may still poll their events.
   captured->graph.capture_begin({0, 0}, cudaStreamCaptureModeThreadLocal);
   std::exception_ptr failure;

@@ -10,6 +10,7 @@
 #include <mutex>
 #include <stdexcept>
 
+#include "runtime/device/cuda/nccl_wire.h"
 #include "runtime/ranks/c10d.h"
 
 namespace millrace {
@@ -74,6 +75,7 @@ std::unique_ptr<Circle> make_nccl_circle(const Meeting& meeting) {
   const auto options = c10d::ProcessGroupNCCL::Options::create(/*is_high_priority_stream=*/true);
   // The heartbeats find a lost rank. This is for a failure of NCCL's network alone.
   options->timeout = std::max(options->timeout, 2 * meeting.timeout);
+  options->config.maxCTAs = kMostNcclBlocks;
   return std::make_unique<NcclCircle>(c10::make_intrusive<c10d::ProcessGroupNCCL>(
       store_of(meeting), meeting.place, meeting.size(), options));
 }

@@ -2,13 +2,19 @@
 
 #include <memory>
 #include <string>
+#include <vector>
 
 #include "runtime/device/backend.h"
 
 namespace millrace {
 
-/// `from` and `to` may be the same GPU.
-std::unique_ptr<Wire> make_nccl_wire(int from, int to);
+/// The thread blocks that one NCCL kernel may have. The kernels of several communicators must fit
+/// on a GPU at once, or they can wait for each other for ever; and one that waits keeps its share
+/// of the GPU from the stage.
+inline constexpr int kMostNcclBlocks = 8;
+
+/// A wire from a GPU to itself names it twice.
+std::unique_ptr<Wire> make_nccl_wire(std::vector<int> gpus);
 
 /// Of the library that is loaded, which need not be the one whose header was compiled.
 std::string nccl_version();

@@ -1,9 +1,14 @@
 """millrace-compare: a fair race, and one table at the end."""
 
+import contextlib
 import json
+import os
 import signal
 import subprocess
+import sys
+from pathlib import Path
 
+import pytest
 from safetensors.numpy import load_file
 
 
@@ -49,7 +54,7 @@ def test_a_run_that_diverges_does_not_stop_the_others(compare):
     statuses = [each["status"] for each in run.summary()["runs"]]
     assert statuses == ["completed", "diverged", "completed"]
     assert "diverged at step" in table_of(run)["online"]
-    assert table_of(run)["1f1b"].endswith("x")
+    assert table_of(run)["1f1b"].rstrip("*").endswith("x")
 
 
 def test_overwrite_removes_the_folders_of_an_earlier_comparison(compare):
@@ -70,6 +75,35 @@ def test_a_signal_ends_the_whole_comparison(compare, tmp_path):
     summary = json.loads((tmp_path / "out" / "summary.json").read_text())
     assert summary["status"] == "stopped"
     assert [each["schedule"] for each in summary["runs"]] == ["sequential"]
+
+
+def test_the_baseline_names_its_threads_and_keeps_them_when_it_resumes(compare, train):
+    first = compare("--stages 2")
+    threads = first.summary()["runs"][0]["threads_per_stage"]
+    assert f"cpu, {threads} thread" in first.stdout.split("schedule  online")[0]
+    resumed = compare("--stages 2 --epochs 2 --resume")
+    assert resumed.summary()["runs"][0]["threads_per_stage"] == threads
+    alone = train(f"--schedule sequential --threads {threads} --epochs 2", out="alone")
+    assert resumed.weights("sequential").read_bytes() == alone.weights().read_bytes()
+
+
+def test_a_speed_up_beside_busy_programs_is_marked(compare):
+    if not Path("/proc/self/schedstat").exists():
+        pytest.skip("this kernel keeps no scheduler statistics")
+    flags = "--balance 7,7 --threads 2 --samples 3200"
+    with contextlib.ExitStack() as rivals:
+        for _ in range(2 * len(os.sched_getaffinity(0))):
+            rival = rivals.enter_context(subprocess.Popen([sys.executable, "-c", "while 1: pass"]))
+            rivals.callback(rival.kill)
+        run = compare(flags)
+    baseline, online = run.summary()["runs"]
+    assert min(baseline["contention"], online["contention"]) > 0.1
+    assert (baseline["speed_up_contended"], online["speed_up_contended"]) == (False, True)
+    assert table_of(run)["online"].endswith("x*")
+    assert "(* contended: sequential lost" in run.stdout
+    assert "Measured under contention" in (run.out / "report.html").read_text()
+    # A finished run keeps its figures, and so their mark.
+    assert table_of(compare(f"{flags} --resume"))["online"].endswith("x*")
 
 
 def test_shapes_can_be_learnt(compare):

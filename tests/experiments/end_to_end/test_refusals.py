@@ -1,6 +1,8 @@
 """Wrong input gets exit status 2 and one message, before anything is trained or written."""
 
 import json
+import shutil
+import subprocess
 
 import pytest
 
@@ -84,3 +86,18 @@ def test_an_earlier_run_survives_every_refusal(train, tmp_path):
     train("--overwrite --stages 15", status=2)
     assert list(earlier.parent.iterdir()) == [earlier]
     assert earlier.read_text() == "earlier"
+
+
+def test_an_old_driver_is_an_error_unless_the_cpu_is_asked_for(train, tmp_path, monkeypatch):
+    if "not built in" in train("--version").stdout or not shutil.which("cc"):
+        pytest.skip("this needs a build with CUDA, and a C compiler")
+    source = "int cuDriverGetVersion(int* version) { *version = 11040; return 0; }"
+    compiler = ["cc", "-shared", "-fPIC", "-xc", "-", "-o", tmp_path / "libcuda.so.1"]
+    subprocess.run(compiler, input=source, text=True, check=True)
+    monkeypatch.setenv("LD_LIBRARY_PATH", str(tmp_path))
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+    train("--stages 1", out="asked")
+    train.usual = "--samples 96 --test-samples 120 --stages 1"
+    assert "the NVIDIA driver is for CUDA 11.4" in train(status=2).stderr
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    assert train().summary()["devices"] == ["cpu"]

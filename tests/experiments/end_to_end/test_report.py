@@ -82,7 +82,8 @@ def test_a_comparison_shows_each_run(compare):
     assert page.count("path", "test") == 3 * 4
     assert page.count("figure", "timeline") == 3
     for each in run.summary()["runs"]:
-        assert f"{each['speed_up']:.2f}×" in page.texts
+        mark = "*" if each["speed_up_contended"] else ""
+        assert f"{each['speed_up']:.2f}×{mark}" in page.texts
         events = EventAccumulator(str(run.out / each["schedule"])).Reload()
         assert events.Scalars("loss/test")[-1].value == pytest.approx(each["test_loss"])
 

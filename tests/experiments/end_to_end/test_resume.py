@@ -188,7 +188,7 @@ def test_a_full_disk_leaves_the_last_checkpoint(train, tmp_path):
 
 
 def test_a_comparison_goes_on(compare):
-    flags = "--schedule online,1f1b --stages 3"
+    flags = "--schedule online,1f1b --stages 3 --threads 2"
     out = compare(flags).out
     assert "1f1b, which --schedule" in compare("--schedule online --resume", status=2).stderr
     (out / "summary.json").write_text("")

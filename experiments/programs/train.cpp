@@ -4,17 +4,16 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/cli/program.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/programs/programs.h"
 #include "experiments/training/experiment.h"
 #include "experiments/training/planning.h"
 #include "experiments/training/run.h"
 
 namespace millrace::experiments {
-namespace {
 
-bool train(const Config& config) {
+bool run_train(const Config& config) {
   RunFolder out(config);
   const Experiment experiment(config);
   const Job job = plan_job(experiment, config, experiment.saved_plan(), config.out);
@@ -27,11 +26,4 @@ bool train(const Config& config) {
   return summary.status == Status::completed;
 }
 
-}  // namespace
 }  // namespace millrace::experiments
-
-int main(int argc, char** argv) {
-  namespace experiments = millrace::experiments;
-  return experiments::run_program(experiments::Program::train, {argv, argv + argc},
-                                  experiments::train);
-}

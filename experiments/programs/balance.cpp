@@ -6,10 +6,10 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
-#include "experiments/cli/program.h"
 #include "experiments/output/report_files.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/programs/programs.h"
 #include "experiments/timing/balance_report.h"
 #include "runtime/io/file.h"
 
@@ -56,7 +56,9 @@ void measure(const Config& config, RunFolder& out) {
   finish(config, study, folder);
 }
 
-bool balance(const Config& config) {
+}  // namespace
+
+bool run_balance(const Config& config) {
   RunFolder out(config);
   if (config.profile.empty()) {
     measure(config, out);
@@ -66,11 +68,4 @@ bool balance(const Config& config) {
   return true;
 }
 
-}  // namespace
 }  // namespace millrace::experiments
-
-int main(int argc, char** argv) {
-  namespace experiments = millrace::experiments;
-  return experiments::run_program(experiments::Program::balance, {argv, argv + argc},
-                                  experiments::balance);
-}

@@ -1,7 +1,4 @@
-// The real CUDA back end against the CPU. Everything here is skipped without a GPU.
-//
-// MILLRACE_GPU_TESTS_ON_CPU=1 runs the same code with the CPU in the GPU's place. That checks the
-// tests, and nothing about CUDA.
+// The real CUDA back end against the CPU, over each link. All is skipped without a GPU.
 
 #include <millrace/balance.h>
 #include <millrace/error.h>
@@ -10,15 +7,13 @@
 #include <ATen/ops/zeros.h>
 
 #include <cmath>
-#include <cstdlib>
 
+#include "tests/gpu/rehearsal.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 
 namespace millrace::test {
 namespace {
-
-const bool kRehearsal = std::getenv("MILLRACE_GPU_TESTS_ON_CPU") != nullptr;
 
 struct Wiring {
   const char* name;
@@ -80,8 +75,6 @@ class OnGpu : public testing::TestWithParam<Wiring> {
     return options;
   }
 
-  static at::Device gpu() { return kRehearsal ? at::Device(at::kCPU) : at::Device(at::kCUDA, 0); }
-
   static void expect_the_cpus_result(const std::function<Net()>& make, const Options& options,
                                      const std::vector<Batch>& stream) {
     SCOPED_TRACE(options.schedule);
@@ -126,6 +119,19 @@ TEST_P(OnGpu, GraphsGiveTheCpusResult) {
     expect_the_cpus_result([] { return conv_net(); }, options,
                            image_batches({8, 8, 8, 8, 8, 8, 8, 8, 8, 8, 12, 8, 8, 8}));
   }
+}
+
+TEST_P(OnGpu, ReplicasGiveTheCpusResultWithAndWithoutGraphs) {
+  Options options = options_for("1f1b");
+  options.replicas = 2;
+  for (const bool graphs : {false, true}) {
+    options.cuda_graphs = graphs;
+    expect_the_cpus_result([] { return conv_net(); }, options, image_batches({8, 8, 8, 1, 8, 8}));
+  }
+  // With several GPUs, each replica has its own, and they all-reduce.
+  const std::vector<Batch> stream = vector_batches({8, 8, 8});
+  EXPECT_TRUE(
+      near(trained(mlp(), {5}, wired(options), stream), trained(mlp(), {5}, options, stream)));
 }
 
 TEST_P(OnGpu, GraphedUpdatesMatchPlainOnesAndTheTraceHasDeviceTimes) {

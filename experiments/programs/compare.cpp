@@ -4,16 +4,15 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/cli/program.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/programs/programs.h"
 #include "experiments/training/comparison.h"
 #include "experiments/training/experiment.h"
 
 namespace millrace::experiments {
-namespace {
 
-bool compare(const Config& config) {
+bool run_compare(const Config& config) {
   RunFolder out(config, schedules_to_compare(config));
   const Experiment experiment(config);
   const Lineup lineup = plan_comparison(experiment, config);
@@ -26,11 +25,4 @@ bool compare(const Config& config) {
   return comparison.status() == Status::completed;
 }
 
-}  // namespace
 }  // namespace millrace::experiments
-
-int main(int argc, char** argv) {
-  namespace experiments = millrace::experiments;
-  return experiments::run_program(experiments::Program::compare, {argv, argv + argc},
-                                  experiments::compare);
-}

@@ -7,11 +7,11 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
-#include "experiments/cli/program.h"
 #include "experiments/output/json.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/table.h"
 #include "experiments/output/text.h"
+#include "experiments/programs/programs.h"
 #include "experiments/ranks/errands.h"
 #include "experiments/timing/throughput.h"
 #include "experiments/training/pipeline_options.h"
@@ -41,7 +41,10 @@ std::vector<Run> plan_runs(const Config& config, const Workload& workload) {
     print_notice(stages > 0 ? fmt::format("Planning {}...", counted(stages, "stage"))
                             : "Planning...");
     const Options options = workload.options(stages);
-    const Plan plan = balance_on_all_ranks(workload.model(), workload.sample(), options);
+    Plan plan = balance_on_all_ranks(workload.model(), workload.sample(), options);
+    if (workload.saved_plan()) {
+      plan.peer_copies = workload.saved_plan()->peer_copies;
+    }
     if (stages > 0 || runs.empty() || plan.stages() > 1) {
       runs.push_back({as_planned(options, plan), plan});
     }
@@ -82,7 +85,9 @@ void report(const Config& config, const std::vector<Run>& runs,
   print_result("\n" + table.text());
 }
 
-bool speedup(const Config& config) {
+}  // namespace
+
+bool run_speedup(const Config& config) {
   RunFolder out(config);
   const Workload workload(config);
   std::vector<Run> runs = plan_runs(config, workload);
@@ -94,7 +99,7 @@ bool speedup(const Config& config) {
     Pipeline pipeline = pipeline_on_all_ranks(workload.model(), run.plan, run.options);
     run.measured = measure_throughput(pipeline, workload, config.seconds);
     const std::vector<StageStats> stages = pipeline.stats().stages;
-    report_graph_obstacles(stages);
+    report_graph_obstacles(config, stages);
     run.graphed = std::ranges::min(stages, {}, &StageStats::replays).replays > 0;
     if (config.trace && &run == &runs.back()) {
       io::write_atomically(folder / kTraceFile, pipeline.trace());
@@ -104,11 +109,4 @@ bool speedup(const Config& config) {
   return true;
 }
 
-}  // namespace
 }  // namespace millrace::experiments
-
-int main(int argc, char** argv) {
-  namespace experiments = millrace::experiments;
-  return experiments::run_program(experiments::Program::speedup, {argv, argv + argc},
-                                  experiments::speedup);
-}

@@ -8,10 +8,10 @@
 #include <cmath>
 
 #include "experiments/cli/console.h"
-#include "experiments/cli/program.h"
 #include "experiments/output/json.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
+#include "experiments/programs/programs.h"
 #include "experiments/ranks/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/pipeline_options.h"
@@ -47,12 +47,15 @@ Config completed(Config config) {
   config.normalize = config.normalize && !is_from_a_run(stored) && !has_normalization(stored);
   // An exact schedule, since the others refuse to part tied layers.
   config.schedules = {"gpipe"};
+  config.cuda_graphs = "off";  // Evaluation has none.
   config.given.insert("--schedule");
   config.microbatches = config.replicas = config.replicas.value_or(1);
   return config;
 }
 
-bool evaluate_weights(const Config& flags) {
+}  // namespace
+
+bool run_eval(const Config& flags) {
   RunFolder out(flags);
   const Config config = completed(flags);
   const std::optional<Plan> saved_plan = read_plan(config);
@@ -71,8 +74,13 @@ bool evaluate_weights(const Config& flags) {
   const Plan plan =
       balance_on_all_ranks(model, {task.rows(Split::test, 0, batch_size).input}, options);
   options.loss = model.loss();
+  {
+    Options with_outputs = options;
+    with_outputs.keep_outputs = true;
+    Pipeline trial = pipeline_on_all_ranks(model, plan, with_outputs);
+    try_testing(trial, task, batch_size);
+  }
   Pipeline pipeline = pipeline_on_all_ranks(model, plan, options);
-  try_testing(pipeline, task, batch_size);
 
   const std::filesystem::path folder = out.claim(config.model);
   print_result(fmt::format("{}\n{}\nresults   {}", task.describe(),
@@ -99,11 +107,4 @@ bool evaluate_weights(const Config& flags) {
   return is_finite;
 }
 
-}  // namespace
 }  // namespace millrace::experiments
-
-int main(int argc, char** argv) {
-  namespace experiments = millrace::experiments;
-  return experiments::run_program(experiments::Program::eval, {argv, argv + argc},
-                                  experiments::evaluate_weights);
-}
