@@ -31,6 +31,8 @@ COPY --from=build /opt/millrace/bin/ /usr/local/bin/
 # A library that is missing fails the build here, not the first job.
 RUN millrace-train --help > /dev/null && useradd --create-home --uid 1000 millrace
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility
+# GKE mounts the host's driver here, and does not tell the loader.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64
 USER 1000
 WORKDIR /home/millrace
 CMD ["millrace-train", "--help"]

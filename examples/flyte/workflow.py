@@ -29,7 +29,8 @@ def launch(program: str, data: FlyteDirectory, config: FlyteFile, *flags: str | 
     return out
 
 
-@task(requests=CPU, limits=CPU)
+# NCCL passes tensors through shared memory, of which a pod has only 64 MiB.
+@task(requests=CPU, limits=CPU, shared_memory=True)
 def train(data: FlyteDirectory, config: FlyteFile, devices: str) -> FlyteDirectory:
     return FlyteDirectory(str(launch("millrace-train", data, config, "--devices", devices)))
 

@@ -66,3 +66,5 @@ def training(
     # The cache would compare the paths, not what they hold.
     step.set_caching_options(False)
     kubernetes.mount_pvc(step, pvc_name=volume, mount_path="/mnt")
+    # NCCL passes tensors through shared memory, of which a pod has only 64 MiB.
+    kubernetes.empty_dir_mount(step, volume_name="shm", mount_path="/dev/shm", medium="Memory")

@@ -87,6 +87,8 @@ def test_the_parameters_reach_the_pod(compiled):
     (mount,) = executors["exec-train"]["pvcMount"]
     assert mount["pvcNameParameter"] == {"componentInputParameter": "volume"}
     assert mount["mountPath"] == "/mnt"
+    (shared_memory,) = executors["exec-train"]["emptyDirMounts"]
+    assert (shared_memory["mountPath"], shared_memory["medium"]) == ("/dev/shm", "Memory")
 
 
 def test_without_a_checkpoint_it_trains_afresh(first_run):
