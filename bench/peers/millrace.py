@@ -72,7 +72,8 @@ class Millrace:
             return flags | {"devices": "cpu", "threads": WIDTH}
         gpus = 1 if self._workload.on_one_gpu else min(self._venue.gpus, WIDTH)
         devices = ",".join(f"cuda:{index}" for index in range(gpus))
-        return flags | {"devices": devices, "cuda-graphs": "on"}
+        # cuDNN's settings are the peers', and the program keeps its input on the GPU as they do.
+        return flags | {"devices": devices, "cuda-graphs": "on", "cudnn-benchmark": "on"}
 
     def _run(self, flags: list[str]) -> None:
         command = [str(self._venue.speedup_program), *flags]

@@ -62,13 +62,22 @@ class Peer:
         self._name = name
         self._workload = workload
         self._seconds_a_step: float | None = None
+        self._has_started = False
         self._scratch = tempfile.TemporaryDirectory(prefix="millrace-peer-")
         ranks = WIDTH if name in (DDP, PIPELINING) else 1
         self._logs = [Path(self._scratch.name, f"rank{rank}.log") for rank in range(ranks)]
         self._workers = [self._start_worker(rank, venue) for rank in range(ranks)]
 
+    def await_start(self) -> None:
+        """Until it has built its network. It takes no step before `warm_up`."""
+        if not self._has_started:
+            self._slowest_reply()
+            self._has_started = True
+
     def warm_up(self) -> None:
         if self._seconds_a_step is None:
+            self.await_start()
+            self._tell("warm up")
             self._seconds_a_step = self._slowest_reply()
 
     def rate(self, seconds: float) -> float:
@@ -117,10 +126,13 @@ class Peer:
         assert self._seconds_a_step, "warm_up() comes first"
         return round(seconds / self._seconds_a_step)
 
-    def _train(self, steps: int) -> float:
+    def _tell(self, order: object) -> None:
         for worker in self._workers:
             with contextlib.suppress(BrokenPipeError):  # The missing reply reports it.
-                print(steps, file=worker.stdin, flush=True)
+                print(order, file=worker.stdin, flush=True)
+
+    def _train(self, steps: int) -> float:
+        self._tell(steps)
         seconds = self._slowest_reply()
         self._seconds_a_step = seconds / steps
         return seconds

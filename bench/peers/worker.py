@@ -1,7 +1,8 @@
 """One process of a peer.
 
-For each number on standard input it trains that many steps and prints the seconds that they took.
-In between it sleeps in the read.
+It prints a line once it has started, and warms up at the first line on standard input. For each
+further one it trains that many steps and prints the seconds that they took. In between it sleeps in
+the read.
 """
 
 import gc
@@ -72,6 +73,9 @@ def main() -> None:
         _wait_for_all(device)
         return time.perf_counter() - start
 
+    # cuDNN's autotuning must have the GPU to itself.
+    print(0, file=replies, flush=True)
+    sys.stdin.readline()
     train(WARM_UP_STEPS - 1)
     gc.freeze()  # Spares the timed steps a walk over all of torch's objects.
     print(train(1), file=replies, flush=True)

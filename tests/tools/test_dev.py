@@ -90,39 +90,6 @@ def test_fetch_refuses_an_archive_with_another_checksum(tmp_path):
     assert not list(fetched.glob("cli11-*"))
 
 
-@pytest.mark.parametrize(
-    ("gpu", "tests", "bench", "status", "verdict"),
-    [
-        (False, "exit 77", "exit 1", 0, "skipped: training (no GPU)"),
-        (True, "true", "true", 0, "passed:  training\npassed:  two processes over NCCL"),
-        (True, "true", "true", 0, "passed:  comparison with PyTorch, 0 targets met and 1 missed"),
-        (True, "exit 1", "true", 1, "FAILED:  tests"),
-        (True, "exit 77", "true", 1, "FAILED:  tests (there is a GPU"),
-        (True, "true", "echo ERROR OCCURRED", 1, "FAILED:  timings"),
-    ],
-    ids=["no GPU", "all well", "missed target", "failed test", "GPU not used", "failed benchmark"],
-)
-def test_gpu_check_verdicts(tmp_path, gpu, tests, bench, status, verdict):
-    if not gpu and os.access("/dev/nvidiactl", os.F_OK):
-        pytest.skip("this host has a GPU")
-    programs = {
-        "nvidia-smi": "echo Some Card" if gpu else "exit 9",
-        "millrace-gpu-tests": tests,
-        "millrace-bench": bench,
-        "millrace-compare": "true",
-        "python": "echo '3×: MISSED'",
-    }
-    for name, body in programs.items():
-        (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
-        (tmp_path / name).chmod(0o755)
-    env = {**os.environ, "PATH": f"{tmp_path}:{os.environ['PATH']}"}
-    command = [gpu_check.SCRIPTS / "check.sh", tmp_path, tmp_path / "python", ROOT]
-    result = subprocess.run(command, env=env, capture_output=True, text=True, check=False)
-    assert result.returncode == status
-    assert verdict in result.stdout
-    assert ("Some Card" in result.stdout) == gpu
-
-
 def test_joined_sources_keep_their_lines_and_their_own_repeated_includes(tmp_path):
     first, second = tmp_path / "a.cpp", tmp_path / "b.cpp"
     first.write_text("#include <map>\nint a;\n")

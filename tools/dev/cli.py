@@ -48,7 +48,9 @@ def _parser() -> argparse.ArgumentParser:
             add_help=name not in ("demo", "bench"),  # Their programs answer --help.
         )
         command.add_argument("--dir", type=_absolute, help="the build folder")
-        command.add_argument("-j", "--jobs", type=_positive, help="files to compile at once")
+        command.add_argument(
+            "-j", "--jobs", type=_positive, help="files to compile or tests to run at once"
+        )
         command.set_defaults(passes_flags=bool(passes_to))
         return command
 
@@ -65,6 +67,7 @@ def _parser() -> argparse.ArgumentParser:
         passes_to="the comparison after `peers`, and else to millrace-bench",
     )
     command = add("gpu-check", "test and time the CUDA back end on this host's GPUs")
+    command.add_argument("steps", nargs="*", help="default: all")
     command.add_argument(
         "--pack", type=_absolute, metavar="FILE", help="write the check as a .tar.gz instead"
     )
@@ -116,7 +119,7 @@ def _run(options: argparse.Namespace, flags: list[str]) -> int:
             gpu_check.pack(folder, jobs, options.pack)
             return 0
         case "gpu-check":
-            gpu_check.run(folder, jobs)
+            gpu_check.run(folder, jobs, options.steps)
     raise AssertionError(options.command)
 
 

@@ -1,10 +1,11 @@
-"""./dev gpu-check: runs tools/gpu-check/check.sh here, or packs it for another host."""
+"""./dev gpu-check: runs tools/gpu-check/check.py here, or packs it for another host."""
 
 import os
 import re
 import shutil
 import tarfile
 import tempfile
+from collections.abc import Sequence
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,21 +13,21 @@ from . import bench, build, toolchain
 from .shell import ROOT, DevError, become, output_of, say
 
 SCRIPTS = ROOT / "tools" / "gpu-check"
-PROGRAMS = ("millrace-gpu-tests", "millrace-bench", "millrace-compare", "millrace-speedup")
+PROGRAMS = ("millrace-gpu-tests", "millrace-train", "millrace-compare", "millrace-speedup")
 SIZE_LIMIT = 60_000_000
 
 CIFAR_FOLDER = "cifar-10-batches-bin"
 RECORD_BYTES = 3073
-# The --samples and --test-samples that check.sh asks for.
+# As much as fits beside the programs.
 RECORDS = {"data_batch_1.bin": 8000, "test_batch.bin": 2000}
 
 # The other host brings its own C and C++ runtimes and its own driver.
 HOST_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|util|gcc_s|stdc\+\+|cuda)\.so")
 
 
-def run(folder: Path, jobs: int | None) -> NoReturn:
+def run(folder: Path, jobs: int | None, steps: Sequence[str]) -> NoReturn:
     build.build(folder, PROGRAMS, jobs)
-    become([SCRIPTS / "check.sh", folder / "bin", bench.python_of_peers(), ROOT])
+    become([bench.python_of_peers(), SCRIPTS / "check.py", folder / "bin", ROOT, *steps])
 
 
 def pack(folder: Path, jobs: int | None, archive: Path) -> None:
@@ -42,8 +43,8 @@ def pack(folder: Path, jobs: int | None, archive: Path) -> None:
         build.build(folder, PROGRAMS, jobs)
         for name in PROGRAMS:
             _add_program(folder / "bin" / name, contents)
-        for name in ("check.sh", "run", "two_processes.py"):
-            shutil.copy(SCRIPTS / name, contents)
+        for script in (SCRIPTS / "run", *SCRIPTS.glob("*.py")):
+            shutil.copy(script, contents)
         shutil.copytree(
             ROOT / "bench" / "peers",
             contents / "bench" / "peers",

@@ -1,7 +1,9 @@
 """Weights and models pass between the programs and PyTorch, and mean the same in both."""
 
 import json
+import runpy
 from collections import OrderedDict
+from pathlib import Path
 
 import pytest
 import torch
@@ -135,3 +137,9 @@ def test_a_model_with_too_few_outputs_is_refused(train, tmp_path):
     run = train("--model net.pt --samples 2 --test-samples 1", status=2)
     assert "a score for each class" in run.stderr
     assert not run.out.exists()
+
+
+def test_the_gpu_hosts_check_of_torchscript_passes_on_the_cpu(train, tmp_path, monkeypatch):
+    folder = Path(__file__).parents[3] / "tools/gpu-check"
+    monkeypatch.syspath_prepend(folder)
+    assert runpy.run_path(folder / "torchscript.py")["check"](train.command("")[0], "cpu", tmp_path)
