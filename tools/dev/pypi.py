@@ -3,7 +3,6 @@
 import importlib.metadata
 import shutil
 import sys
-from collections.abc import Sequence
 from pathlib import Path
 
 from .shell import DEPS, Command, DevError, capture, exclusive, say, status_of
@@ -43,7 +42,7 @@ def site_packages(venv: Path = VENV) -> Path:
     return next(venv.glob("lib/python*/site-packages"))
 
 
-def install(*requirements: str, venv: Path = VENV, pip_flags: Sequence[str] = ()) -> None:
+def install(*requirements: str, venv: Path = VENV) -> None:
     """Installs those that are absent. Each is `name` or `name==version`."""
     python = venv / "bin" / "python"
     with exclusive(venv.name):
@@ -55,7 +54,8 @@ def install(*requirements: str, venv: Path = VENV, pip_flags: Sequence[str] = ()
         say(f"installing {' '.join(missing)} into {venv}")
         if TORCH in missing:
             say("torch and its CUDA libraries are a 3 GB download, needed once")
-        command: Command = [python, "-m", "pip", "install", "--quiet", *pip_flags, *missing]
+        # Few of the modules are ever imported, so compiling them all would cost more than it saves.
+        command: Command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *missing]
         if status_of(command, to_stderr=True):
             raise DevError(
                 f"pip could not install {' '.join(missing)}. Check the network and the free "
@@ -66,8 +66,7 @@ def install(*requirements: str, venv: Path = VENV, pip_flags: Sequence[str] = ()
 def install_job_sdks() -> None:
     """flytekit does not support Python 3.13 or later, where its tests report a skip."""
     flytekit = [FLYTEKIT] if sys.version_info < (3, 13) else []
-    # The tests import few of these modules, so compiling them all would cost more than it saves.
-    install(*flytekit, *KFP, venv=JOBS_VENV, pip_flags=["--no-compile"])
+    install(*flytekit, *KFP, venv=JOBS_VENV)
 
 
 def tool(name: str) -> Path:

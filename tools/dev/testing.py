@@ -72,6 +72,7 @@ def test(folder: Path, jobs: int | None, ctest_flags: Sequence[str]) -> int:
     shutil.rmtree(results, ignore_errors=True)
     results.mkdir()
     flags = ["--output-on-failure", "--no-tests=error", "--output-junit", f"{results}/ctest.xml"]
+    flags += ["--parallel", str(jobs or build.default_jobs())]
     status = status_of([toolchain.ctest(), *flags, *ctest_flags], cwd=folder)
     print(f"\n{summary(collect(results))}")
     return 1 if status else 0
