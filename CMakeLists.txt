@@ -10,7 +10,7 @@ option(MILLRACE_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_INSTALL "Add install and CPack rules" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_FETCH "Download the small libraries that the system lacks" ON)
-option(MILLRACE_UNITY "Compile the files of a folder together, which is faster from scratch" ON)
+option(MILLRACE_UNITY "Compile the files of a library together, which is faster from scratch" ON)
 option(MILLRACE_WARNINGS_AS_ERRORS "Treat compiler warnings as errors" OFF)
 
 include(cmake/Toolchain.cmake)

@@ -49,18 +49,9 @@ endfunction()
 
 # millrace_unity(<target>)
 #
-# Compiles the target's sources together, one translation unit for each folder, so that libtorch's
-# headers are parsed once. Names in anonymous namespaces must then differ within a folder.
+# Compiles the target's sources as one translation unit, so that libtorch's headers are parsed and
+# their templates compiled once. Names in anonymous namespaces must then differ within the target.
 # clang-tidy checks them together too.
 function(millrace_unity target)
-  if(NOT MILLRACE_UNITY)
-    return()
-  endif()
-  set_target_properties(${target} PROPERTIES UNITY_BUILD ON UNITY_BUILD_MODE GROUP)
-  get_target_property(sources ${target} SOURCES)
-  foreach(source IN LISTS sources)
-    get_filename_component(folder "${source}" DIRECTORY)
-    string(MAKE_C_IDENTIFIER "in_${folder}" group)
-    set_source_files_properties("${source}" PROPERTIES UNITY_GROUP ${group})
-  endforeach()
+  set_target_properties(${target} PROPERTIES UNITY_BUILD ${MILLRACE_UNITY} UNITY_BUILD_BATCH_SIZE 0)
 endfunction()

@@ -154,7 +154,8 @@ def check(folder: Path, files: Sequence[Path], jobs: int) -> bool:
         else:
             groups.setdefault(unit_of.get(file, file), []).append(file)
     with ThreadPoolExecutor(jobs) as pool:
-        for results in pool.map(check_together, groups.values()):
+        # The largest first, so that none is left to end alone.
+        for results in pool.map(check_together, sorted(groups.values(), key=len, reverse=True)):
             outcomes += results
     say("clang-tidy: " + ", ".join(f"{outcomes.count(o)} {o}" for o in sorted(set(outcomes))))
     return "failed" not in outcomes
