@@ -17,7 +17,7 @@ COPY . .
 # CMake fetches the small libraries, and links them statically.
 RUN cmake -S . -B build -G Ninja -DMILLRACE_CUDA=ON \
     -DMILLRACE_BUILD_EXAMPLES=OFF -DMILLRACE_BUILD_BENCHMARKS=OFF -DMILLRACE_BUILD_TESTS=OFF
-# Each compiler can take 2 GB.
+# Each compiler can take 3 GB.
 ARG JOBS=2
 RUN cmake --build build -j "$JOBS" && cmake --install build --strip --prefix /opt/millrace
 

@@ -68,10 +68,10 @@ def build(
 
 
 def default_jobs() -> int:
-    """One a core, as far as memory allows: a file that includes libtorch can take 2 GB."""
+    """One a core, as far as memory allows: compiling a library can take 3 GB."""
     if level := os.environ.get("CMAKE_BUILD_PARALLEL_LEVEL"):
         if not level.isdecimal() or int(level) < 1:
             raise DevError(f"CMAKE_BUILD_PARALLEL_LEVEL is '{level}', not a positive number")
         return int(level)
     memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    return max(1, min(cores(), memory // 2**31))
+    return max(1, min(cores(), memory // (3 * 2**30)))
