@@ -98,12 +98,8 @@ void add_cpu_contests(const std::string& model, int batch_size) {
 }
 
 void add_gpu_contests(int gpus) {
-  const Config one_frame{.model = "resnet50",
-                         .batch_size = 1,
-                         .stages = 1,
-                         .devices = {"cuda:0"},
-                         .cuda_graphs = "off",
-                         .resolution = 224};
+  const Config one_frame{
+      .model = "resnet50", .batch_size = 1, .stages = 1, .devices = {"cuda:0"}, .resolution = 224};
   const Config graphed = with(one_frame, [](Config& c) { c.cuda_graphs = "on"; });
   add_study("gpu/graphs_vs_none", 3, against_pipeline, one_frame, graphed);
   for (const std::string link : {"auto", "copy", "nccl"}) {

@@ -53,8 +53,7 @@ struct Config {
   std::optional<double> online_damping{};
   std::optional<double> online_reach{};
   std::optional<int> online_ramp{};
-  /// Empty: on for the built-in models.
-  std::string cuda_graphs{};
+  std::string cuda_graphs = "off";
   std::string kernels = "own";
   std::string link = "auto";
   std::string layout = "auto";

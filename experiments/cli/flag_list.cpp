@@ -152,8 +152,7 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
               "Under online, a factor on that [1.5]");
   flags.value("--online-ramp", "N", count(config.online_ramp, 0),
               "Under online, the steps of warm-up for each update of a stage's delay [100]");
-  flags.on_or_off("--cuda-graphs", config.cuda_graphs,
-                  "Replay GPU stages from CUDA graphs [on for the built-in models]");
+  flags.on_or_off("--cuda-graphs", config.cuda_graphs, "Replay GPU stages from CUDA graphs [off]");
 }
 
 void add_pipeline_flags(Group flags, Config& config, Program program) {

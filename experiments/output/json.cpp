@@ -37,7 +37,7 @@ Json common_flags_json(const Config& config) {
   json["online_damping"] = or_null(config.online_damping);
   json["online_reach"] = or_null(config.online_reach);
   json["online_ramp"] = or_null(config.online_ramp);
-  json["cuda_graphs"] = or_null(config.cuda_graphs);
+  json["cuda_graphs"] = config.cuda_graphs;
   json["cudnn_benchmark"] = config.cudnn_benchmark;
   json["kernels"] = config.kernels;
   json["tf32"] = or_null(config.tf32);

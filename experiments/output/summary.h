@@ -25,6 +25,9 @@ enum class Status : std::uint8_t {
 
 std::string_view name_of(Status status);
 
+/// A speed-up is marked if other programs took a greater share than this from either side of it.
+inline constexpr double kMostContention = 0.1;
+
 /// How one run went.
 struct Summary {
   Config config{};
@@ -58,7 +61,7 @@ struct Summary {
 
   [[nodiscard]] std::optional<double> samples_per_second() const;
   /// Whether its speed says more of the machine than of the schedule.
-  [[nodiscard]] bool is_contended() const { return contention > 0.1; }
+  [[nodiscard]] bool is_contended() const { return contention > kMostContention; }
 };
 
 /// How a millrace-compare went, or is going.

@@ -194,10 +194,7 @@ std::string describe_summary(const Summary& summary) {
   return text;
 }
 
-void report_graph_obstacles(const Config& config, const std::vector<StageStats>& stages) {
-  if (config.cuda_graphs != "on") {
-    return;
-  }
+void report_graph_obstacles(const std::vector<StageStats>& stages) {
   for (std::size_t stage = 0; stage < stages.size(); ++stage) {
     if (!stages[stage].graph_obstacle.empty()) {
       print_notice(fmt::format("Stage {} ran {} CUDA graphs: {}", stage,

@@ -32,7 +32,7 @@ std::string describe_metrics(const std::string& label, const Metrics& metrics);
 std::string describe_summary(const Summary& summary);
 
 /// Prints why stages did without the graphs that they were asked to use.
-void report_graph_obstacles(const Config& config, const std::vector<StageStats>& stages);
+void report_graph_obstacles(const std::vector<StageStats>& stages);
 
 /// A row for each run, under a line that names the model and the data.
 std::string comparison_table(const Comparison& comparison);

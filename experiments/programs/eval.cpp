@@ -47,7 +47,6 @@ Config completed(Config config) {
   config.normalize = config.normalize && !is_from_a_run(stored) && !has_normalization(stored);
   // An exact schedule, since the others refuse to part tied layers.
   config.schedules = {"gpipe"};
-  config.cuda_graphs = "off";  // Evaluation has none.
   config.given.insert("--schedule");
   config.microbatches = config.replicas = config.replicas.value_or(1);
   return config;

@@ -15,6 +15,7 @@
 #include "experiments/ranks/errands.h"
 #include "experiments/timing/throughput.h"
 #include "experiments/training/pipeline_options.h"
+#include "runtime/device/cpu_load.h"
 #include "runtime/io/file.h"
 
 namespace millrace::experiments {
@@ -26,6 +27,8 @@ struct Run {
   Throughput measured{};
   /// Whether every stage replayed graphs.
   bool graphed = false;
+  /// As in Summary.
+  double contention = 0;
 };
 
 /// All of them first, so that none is refused after another has run.
@@ -59,12 +62,17 @@ void report(const Config& config, const std::vector<Run>& runs,
   Json json = start_summary("completed");
   json["model"] = config.model;
   json["mode"] = config.mode;
-  for (const auto& [options, plan, measured, graphed] : runs) {
+  std::string footnote;
+  for (const auto& [options, plan, measured, graphed, contention] : runs) {
+    const bool contended = &plan != &runs.front().plan &&
+                           std::max(contention, runs.front().contention) > kMostContention;
+    footnote = contended ? "\n* measured while other programs took the cores" : footnote;
     const double rate = measured.samples_per_second;
     const double speed_up = rate / runs.front().measured.samples_per_second;
     const double median = 1000 * measured.median_latency;
     const double p99 = 1000 * measured.p99_latency;
-    table.add({stages_of(plan), fmt::format("{:.1f}", rate), fmt::format("{:.2f}x", speed_up),
+    table.add({stages_of(plan), fmt::format("{:.1f}", rate),
+               fmt::format("{:.2f}x{}", speed_up, contended ? "*" : ""),
                fmt::format("{:.2f} ms", median), fmt::format("{:.2f} ms", p99)});
     csv += fmt::format("{},{},{},{},{}\n", plan.stages(), rate, speed_up, median, p99);
     json["runs"].push_back({{"stages", plan.stages()},
@@ -73,6 +81,8 @@ void report(const Config& config, const std::vector<Run>& runs,
                             {"schedule", options.schedule},
                             {"samples_per_second", rate},
                             {"speed_up", speed_up},
+                            {"speed_up_contended", contended},
+                            {"contention", contention},
                             {"latency_median_ms", median},
                             {"latency_p99_ms", p99},
                             {"steps", measured.steps},
@@ -82,7 +92,7 @@ void report(const Config& config, const std::vector<Run>& runs,
   json["options"] = timing_flags_json(config);
   io::write_atomically(folder / kSpeedupFile, csv);
   io::write_atomically(folder / kSummaryFile, dump_json(json));
-  print_result("\n" + table.text());
+  print_result("\n" + table.text() + footnote);
 }
 
 }  // namespace
@@ -97,9 +107,11 @@ bool run_speedup(const Config& config) {
   for (Run& run : runs) {
     print_result("\n" + describe_plan(config, run.options, run.plan));
     Pipeline pipeline = pipeline_on_all_ranks(workload.model(), run.plan, run.options);
+    ContentionMeter meter(pids_on_this_host(config));
     run.measured = measure_throughput(pipeline, workload, config.seconds);
+    run.contention = meter.take_share();
     const std::vector<StageStats> stages = pipeline.stats().stages;
-    report_graph_obstacles(config, stages);
+    report_graph_obstacles(stages);
     run.graphed = std::ranges::min(stages, {}, &StageStats::replays).replays > 0;
     if (config.trace && &run == &runs.back()) {
       io::write_atomically(folder / kTraceFile, pipeline.trace());

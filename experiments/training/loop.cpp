@@ -79,6 +79,9 @@ void TrainingLoop::push(const Step& step, const Examples& batch) {
   in_flight_.push_back({batch.targets, step.samples_seen});
   try {
     pipeline_.push(batch.inputs, batch.targets);
+    if (!std::exchange(has_pushed_, true)) {
+      clock_read_at_ = Clock::now();  // Capturing CUDA graphs belongs to the start-up.
+    }
   } catch (const NonFiniteLoss&) {
     record_ready_results();  // Those before the failure; then this throws it too.
     throw;

@@ -60,6 +60,7 @@ class TrainingLoop {
   ProgressDisplay display_;
   std::deque<InFlight> in_flight_;
   std::optional<double> recent_loss_;
+  bool has_pushed_ = false;
   bool reached_target_;
   /// Whether anything has happened since the checkpoint.
   bool unsaved_;

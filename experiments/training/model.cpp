@@ -5,6 +5,7 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Context.h>
+#include <ATen/native/ConvUtils.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
@@ -44,6 +45,9 @@ ScriptModel build(const std::string& name, const models::Shape& shape) {
 
 void configure_libtorch(const Config& config) {
   at::globalContext().setBenchmarkCuDNN(config.cudnn_benchmark == "on");
+  // Emptying the cache frees device memory, which waits for all streams: also for a receive
+  // whose sender is waiting for this very stage.
+  at::native::_cudnn_set_conv_benchmark_empty_cache(false);
   if (!config.tf32.empty()) {
     at::globalContext().setAllowTF32CuBLAS(config.tf32 == "on");
     at::globalContext().setAllowTF32CuDNN(config.tf32 == "on");

@@ -10,7 +10,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "experiments/training/model.h"
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
 #include "runtime/plan/cut.h"
@@ -85,8 +84,7 @@ Options pipeline_options(const Config& config, int layers) {
       .auto_stages = config.auto_stages,
       .memory_limit = config.memory_limit.value_or(0),
       .trace = config.trace,
-      .cuda_graphs =
-          config.cuda_graphs.empty() ? is_built_in(config.model) : config.cuda_graphs == "on",
+      .cuda_graphs = config.cuda_graphs == "on",
       .own_kernels = config.kernels == "own",
       .replicas = config.replicas.value_or(0),
       .auto_replicas = config.auto_replicas,

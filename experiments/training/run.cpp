@@ -44,7 +44,7 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
   TrainingLoop loop(experiment, job, folder, pipeline, state);
   const auto look_back = [&, first_step = state.steps] {
     summary.stage_times = job.finished ? job.finished->state.stage_times : loop.stage_times();
-    report_graph_obstacles(job.config, summary.stage_times);
+    report_graph_obstacles(summary.stage_times);
     if (!job.resumed || state.steps > first_step) {
       write_timeline(folder, pipeline.trace(), timeline_events(job.plan, summary.microbatches),
                      job.config.trace);

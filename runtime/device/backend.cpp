@@ -31,6 +31,11 @@ EventPtr Stream::record_pooled(bool timed) {
           [pool = events_, kind](Event* used) { pool->put(kind, std::unique_ptr<Event>(used)); }};
 }
 
+std::mutex& capture_mutex() {
+  static std::mutex mutex;
+  return mutex;
+}
+
 void Backend::describe(SystemInfo& info) const {
   info.why_no_gpus = "this build of millrace has no CUDA";
 }

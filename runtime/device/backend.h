@@ -8,6 +8,7 @@
 
 #include <cstdint>
 #include <memory>
+#include <mutex>
 #include <span>
 #include <string>
 #include <utility>
@@ -76,7 +77,8 @@ class Stream {
   /// Keeps a GPU busy for at least that long, so that later work queues up behind.
   virtual void delay(double /*seconds*/) {}
 
-  // For these two, inside `run`, no other thread of the process may be using a GPU.
+  // These two need `capture_mutex`, inside `run`. Other threads may go on issuing transfers, but
+  // must not compute on a GPU.
   /// Calls `work`, but throws if that makes the host wait for the device, which no graph can hold.
   virtual void forbid_waits(c10::function_ref<void()> work) { work(); }
   /// Calls `work`, whose tensor operations are recorded and not done. What it allocates stays the
@@ -189,6 +191,10 @@ class Backend {
   std::shared_ptr<WirePool> wires_ = std::make_shared<WirePool>();
   CirclePool circles_;
 };
+
+/// Held by a stage that captures. libtorch allows a process one capture at a time; and a capture
+/// frees memory on every GPU, which can hang if it falls between the launches of one NCCL group.
+std::mutex& capture_mutex();
 
 /// The back end that the build chose.
 Backend& system_backend();

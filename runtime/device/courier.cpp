@@ -57,6 +57,7 @@ void Courier::work() {
   try {
     while (!orders_.closed()) {
       if (const auto order = under_way_.empty() ? orders_.pop() : orders_.pop(kWatchInterval)) {
+        const std::lock_guard not_during_a_capture(capture_mutex());
         (*order)();
       }
       watch();

@@ -252,6 +252,11 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
     });
   }
   if (stash.replay) {
+    if (generators_.used_by_attention) {
+      throw Error(
+          "some of the stage's outputs got no gradient, which a CUDA graph of attention with "
+          "dropout does not allow; drop the unused output, or turn the graphs off");
+    }
     note_obstacle("some of its outputs got no gradient");
     learner_.versions().bind(stash.version);
   }

@@ -47,13 +47,14 @@ Messages Chunk::capture(const Job& job, const Messages& in) {
   Sample sample{in.front().packed(), target_in(in)};
   if (!sample_ || !is_like(sample.input, sample_->input) ||
       !is_like(sample.target, sample_->target)) {
-    // libtorch allows a process one capture at a time, and nothing that frees memory meanwhile.
-    static std::mutex capturing;
-    const std::lock_guard lock(capturing);
+    const std::lock_guard lock(capture_mutex());
     drop_graphs();
     learner_.restart();
     if (!sample.input.tensors.empty()) {
       sample.output = try_capture(job, sample.input, sample.target);
+    }
+    if (is_last()) {
+      sample.output = {};
     }
     sample_ = std::move(sample);
   }

@@ -196,7 +196,7 @@ void Crew::start(const std::shared_ptr<Job>& job, std::vector<Admitted> microbat
 }
 
 void Crew::submit(const std::shared_ptr<Job>& job) {
-  // Nothing else may run in this process beside a capture.
+  // No other job may run in this process beside a capture.
   const bool captures = job->kind == Job::Kind::capture;
   if (std::exchange(last_job_captured_, captures) || captures) {
     ledger_.wait_until_idle();

@@ -136,12 +136,14 @@ Message admit(const Value& value, at::Device device, bool channels_last, Backend
   const at::Device source = backend.device_of(value.tensors().front());
   Parcel& parcel = message.parcel;
   const bool uploads = source.is_cpu() && !device.is_cpu();
-  if (uploads && std::ranges::all_of(parcel.tensors, [&](const at::Tensor& tensor) {
+  // For less, a copy on the host is sooner done than the wait for the upload.
+  constexpr std::int64_t kLeastDirectUpload = 256 << 10;
+  if (uploads && parcel.bytes() >= kLeastDirectUpload &&
+      std::ranges::all_of(parcel.tensors, [&](const at::Tensor& tensor) {
         return tensor.is_contiguous() && backend.is_pinned(tensor);
       })) {
     parcel = post.import(std::move(parcel), source, device, channels_last);
-    // The caller may then reuse its memory. This is sooner done than a copy on the host.
-    parcel.ready->wait();
+    parcel.ready->wait();  // The caller may then reuse its memory.
     return message;
   }
 

@@ -123,6 +123,9 @@ void keyed_attention(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
     return;
   }
   const at::Device device = argument_named("query", op, *stack).toTensor().device();
+  if (graph_generators != nullptr) {
+    graph_generators->used_by_attention = true;
+  }
   static std::mutex default_generators;
   const std::lock_guard one_stage_at_a_time(default_generators);
   at::Generator other = generators.on(device);

@@ -49,6 +49,10 @@ class GraphGenerators {
   /// Throws Error for another device than the graph's.
   const at::Generator& of(int layer, at::Device device);
 
+  /// Whether fused attention has drawn from them. Its backward pass then works only in a graph,
+  /// since it finds the seed on the GPU.
+  bool used_by_attention = false;
+
  private:
   at::Device memory_;
   std::map<int, at::Generator> by_layer_;

@@ -174,7 +174,7 @@ TEST_F(GpuLayers, AttentionWithDropout) {
 }
 
 TEST_F(GpuLayers, PinnedInputMayBeOverwrittenAtOnce) {
-  const std::vector<Batch> stream = image_batches(std::vector(8, 8));
+  const std::vector<Batch> stream = image_batches(std::vector(8, 1024));
   Options options = options_for("online");
   const State expected = trained(conv_net(), {5, 5}, options, stream);
   options.devices = {gpu().str()};

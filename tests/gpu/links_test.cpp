@@ -93,6 +93,12 @@ class OnGpu : public testing::TestWithParam<Wiring> {
         }
       }
       pipeline.drain();
+      const std::vector<StageStats> stages = pipeline.stats().stages;
+      for (std::size_t stage = 0; stage < stages.size(); ++stage) {
+        const bool replays = chosen.cuda_graphs && chosen.schedule != "zero-bubble" &&
+                             pipeline.plan().devices[stage] != "cpu";
+        EXPECT_EQ(stages[stage].replays > 0, replays) << stages[stage].graph_obstacle;
+      }
       while (const auto result = pipeline.try_pop()) {
         seen["output " + std::to_string(result->index)] = result->output.nan_to_num();
       }

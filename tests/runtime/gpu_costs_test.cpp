@@ -120,7 +120,7 @@ TEST(Metric, IsNaNIfThereIsNoneAndMustBeOneNumber) {
 }
 
 TEST(GpuCosts, PinnedInputIsNotCopiedOnTheHostAndImagesAreRearrangedOnTheGpu) {
-  const std::vector<Batch> stream = image_batches({4, 4, 4});
+  const std::vector<Batch> stream = image_batches({1024, 1024, 1024});
   const Plan plan{.balance = {5, 5}, .channels_last = true};
   const Net expected = conv_net();
   Pipeline on_cpu(expected, plan, options_for("online"));

@@ -31,7 +31,9 @@ def writes(*runs):
 
 
 @pytest.fixture
-def check(tmp_path):
+def check(tmp_path, monkeypatch):
+    monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
+
     def run(*steps, gpus=1, tests=PASSING_TESTS, compare=None, speedup=None):
         programs = {
             "nvidia-smi": "echo 'Some Card, 580.1';" * gpus or "exit 9",
@@ -108,7 +110,13 @@ def test_a_missed_target_is_no_failure(check):
 
 
 def test_the_limits_fit_eight_minutes(modules):
-    assert sum(step.seconds for step in modules["all_steps"]()) <= 8 * 60 - 10
+    assert sum(step.seconds for step in modules["all_steps"]()) <= modules["SECONDS_IN_ALL"] < 480
+
+
+def test_hidden_cards_do_not_count(check, monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "3")
+    result, rows = check("nccl_between_gpus", gpus=8)
+    assert (result.returncode, rows) == (0, [("", "skipped: needs two GPUs")])
 
 
 def test_a_step_that_hangs_is_ended_with_its_children(modules, tmp_path):

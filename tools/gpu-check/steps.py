@@ -120,7 +120,7 @@ def torchscript(host: Host, title: str) -> Iterator[Row]:
 
 
 def all_steps() -> list[Step]:
-    """The limits add up to less than 8 minutes."""
+    """Each is sure to get its seconds, which add up to less than 8 minutes."""
 
     def over(link: str, title: str, seconds: float, needs: int = 1) -> Step:
         run = functools.partial(tests, f"Links/*/{link}")

@@ -4,6 +4,7 @@ Trains a TorchScript file on the device, with and without graphs, and fails unle
 agree with the CPU's.
 """
 
+import json
 import subprocess
 import sys
 import tempfile
@@ -11,7 +12,7 @@ from pathlib import Path
 
 import torch
 from torch import nn
-from two_processes import agree
+from two_processes import agree, replayed_graphs
 
 FLAGS = (
     "--stages 2 --balance equal --dtype float64 --optimizer sgd --lr 0.05 --batch-size 16"
@@ -30,10 +31,10 @@ def check(program: str, device: str, folder: Path) -> bool:
         return folder / name / "model.safetensors"
 
     expected = train("cpu", "--devices cpu")
-    return all(
-        agree(train(graphs, f"--devices {device} --cuda-graphs {graphs}"), expected)
-        for graphs in ("off", "on")
-    )
+    for graphs in ("off", "on"):
+        if not agree(train(graphs, f"--devices {device} --cuda-graphs {graphs}"), expected):
+            return False
+    return device == "cpu" or replayed_graphs(json.loads((folder / "on/summary.json").read_text()))
 
 
 if __name__ == "__main__":

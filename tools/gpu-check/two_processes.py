@@ -11,15 +11,17 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
+from typing import Any
 
 FLAGS = (
     "--model lenet --dtype float64 --optimizer sgd --lr 0.05 --batch-size 16 --samples 160"
     " --test-samples 64 --threads 1 --timeout 30"
 )
 RUNS = {
-    "stages": "--schedule online,partime,1f1b,zero-bubble --stages 2 --balance equal",
-    "chunks": "--schedule interleaved --stages 2 --balance equal",
-    "replicas": "--schedule 1f1b --stages 1 --replicas 2",
+    "stages": "--schedule online,partime,1f1b,zero-bubble --stages 2 --balance equal"
+    " --cuda-graphs on",
+    "chunks": "--schedule interleaved --stages 2 --balance equal --cuda-graphs off",
+    "replicas": "--schedule 1f1b --stages 1 --replicas 2 --cuda-graphs on",
 }
 TOLERANCE = 1e-9
 # NCCL refuses two ranks on one GPU, unless it takes them for two hosts.
@@ -58,6 +60,10 @@ def agree(first: Path, second: Path) -> bool:
     return all(abs(a - b) <= TOLERANCE for a, b in pairs)
 
 
+def replayed_graphs(run: dict[str, Any]) -> bool:
+    return all(stage["graph_replays"] > 0 for stage in run["per_stage"])
+
+
 def check(program: str, device: str, gpus: int, folder: Path) -> bool:
     verdicts = []
     for name, flags in RUNS.items():
@@ -70,6 +76,9 @@ def check(program: str, device: str, gpus: int, folder: Path) -> bool:
             verdicts.append(run["processes"] == 2 and agree(one / weights, two / weights))
             verdict = "equals" if verdicts[-1] else "DIFFERS from"
             print(f"{run['schedule']} with two {name} {verdict} one process", flush=True)
+            graphed = device != "cpu" and "graphs on" in flags and run["schedule"] != "zero-bubble"
+            if graphed and not replayed_graphs(run):
+                sys.exit(f"{run['schedule']} with two {name} ran without graphs")
     return all(verdicts)
 
 

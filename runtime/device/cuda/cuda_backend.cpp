@@ -2,6 +2,7 @@
 #include <ATen/cuda/CUDAEvent.h>
 #include <ATen/cuda/Sleep.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/zeros.h>
 #include <c10/cuda/CUDACachingAllocator.h>
 #include <c10/cuda/CUDAGuard.h>
 #include <c10/util/ScopeExit.h>
@@ -125,7 +126,9 @@ class CudaBackend final : public Backend {
   std::unique_ptr<Circle> join(const Meeting& meeting) override {
     c10::cuda::CUDACachingAllocator::emptyCache();
     std::unique_ptr<Circle> circle = make_nccl_circle(meeting);
-    // c10d's threads must end before the CUDA runtime does.
+    // The circles must end before NCCL and the CUDA runtime do. Exit handlers run in reverse, and
+    // NCCL registers its own at the first transfer.
+    circle->all_reduce(at::zeros({1}, at::kCUDA));
     static std::once_flag once;
     std::call_once(once, [] { std::atexit([] { system_backend().idle_circles().clear(); }); });
     return circle;
@@ -163,7 +166,10 @@ void CudaStream::annotate(const char* name, c10::function_ref<void()> work) {
 }
 
 std::unique_ptr<Event> CudaStream::new_event(bool timed) {
-  return std::make_unique<CudaEvent>(device(), timed ? cudaEventDefault : cudaEventDisableTiming);
+  auto event =
+      std::make_unique<CudaEvent>(device(), timed ? cudaEventDefault : cudaEventDisableTiming);
+  mark(*event);  // libtorch makes CUDA's event only now.
+  return event;
 }
 
 void CudaStream::mark(Event& event) { dynamic_cast<CudaEvent&>(event).event.record(stream_); }
