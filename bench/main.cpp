@@ -9,6 +9,7 @@ int main(int argc, char** argv) {
   if (benchmark::ReportUnrecognizedArguments(argc, argv)) {
     return 2;
   }
+  millrace::bench::register_busy_stages();
   millrace::bench::register_machinery();
   millrace::bench::register_planning();
   millrace::bench::register_scaling();

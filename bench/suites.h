@@ -9,6 +9,8 @@ namespace millrace::bench {
 
 // Each registers `cpu/...` always, and `gpu/...` for the GPUs that are here.
 
+/// How much of the time each schedule keeps its stages at work.
+void register_busy_stages();
 /// The solver, the executor and the links on their own.
 void register_machinery();
 /// How good the plans and their predictions are.

@@ -19,6 +19,7 @@ millrace_add_library(millrace_experiments
     data/stream.cpp
     data/tensors.cpp
     output/folder_lock.cpp
+    output/groups.cpp
     output/json.cpp
     output/metrics.cpp
     output/report_files.cpp

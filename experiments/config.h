@@ -35,11 +35,15 @@ struct Config {
   bool drop_last = false;
   bool no_shuffle = false;
   std::uint64_t seed = 0;
+  /// Of millrace-compare, if there are several.
+  std::vector<std::uint64_t> seeds{};
 
   /// One, except in millrace-compare.
   std::vector<std::string> schedules{"online"};
   std::optional<int> stages{};
   bool auto_stages = false;
+  /// Of millrace-speedup; of millrace-compare, if there are several.
+  std::vector<int> stage_counts{};
   std::vector<int> balance{};
   bool equal_balance = false;
   std::filesystem::path plan{};
@@ -76,6 +80,7 @@ struct Config {
   std::string on_nonfinite = "stop";
 
   std::optional<std::int64_t> eval_every{};
+  std::optional<std::int64_t> log_every{};
   std::optional<double> target_accuracy{};
   std::optional<std::int64_t> checkpoint_every{};
   std::optional<double> checkpoint_seconds{};
@@ -93,7 +98,6 @@ struct Config {
   std::optional<std::int64_t> pool_every{};
   std::string mode = "train";
   double seconds = 2;
-  std::vector<int> stage_counts{};
   std::optional<int> max_in_flight{};
   std::filesystem::path profile{};
   std::optional<double> link_bandwidth{};
@@ -107,6 +111,8 @@ struct Config {
 
   /// The schedule of a single run.
   [[nodiscard]] const std::string& schedule() const { return schedules.front(); }
+  /// Whether millrace-compare has several seeds or numbers of stages.
+  [[nodiscard]] bool is_study() const { return seeds.size() > 1 || stage_counts.size() > 1; }
 };
 
 }  // namespace millrace::experiments

@@ -26,8 +26,13 @@ inline bool is_exact(std::string_view schedule) {
   return schedule == "auto" || find_schedule(schedule).exact;
 }
 
+/// Whether it takes micro-batches and clipping.
+inline bool accumulates(std::string_view schedule) {
+  return schedule == "auto" || find_schedule(schedule).accumulates;
+}
+
 inline bool takes_replicas(std::string_view schedule) {
-  return is_exact(schedule) && schedule != "sequential";
+  return accumulates(schedule) && schedule != "sequential";
 }
 
 }  // namespace millrace::experiments

@@ -56,7 +56,8 @@ class Contest {
     const Scenario& scenario = survey_.scenarios[next.scenario];
     const double step = std::max(next.forecast.step_seconds, 1e-9);
     const auto steps = static_cast<int>(std::clamp(kSecondsATurn / step, kFewestSteps, kMostSteps));
-    const double expected = step * (steps + warm_up_steps(*scenario.schedule, scenario.topology));
+    const double expected = step * (steps + warm_up_steps(*scenario.schedule, scenario.topology,
+                                                          scenario.microbatches_each()));
     const double before = elapsed();
     if (std::ssize(steps_of(next)) >= kTurnsEach || before + start_up_ + expected > kSecondsInAll) {
       return false;

@@ -56,6 +56,10 @@ void wait_for_callers_work(const Subject& subject) {
 
 int rows_in(const Batch& batch) { return static_cast<int>(batch.input.tensors().front().size(0)); }
 
+std::vector<Batch> split_as(const Variant& variant, const Batch& batch) {
+  return split(batch, variant.microbatches_for(size_to_split(batch)));
+}
+
 /// The workers that have the same GPU or cores as this one, with it.
 std::vector<int> sharers_of(int worker, const Setup& setup, const World* world) {
   const auto is_beside = [&](int other) {
@@ -77,7 +81,7 @@ class Surveyor {
  public:
   Surveyor(const Subject& subject, const Variant& any, bool channels_last, Extras extras)
       : subject_(subject),
-        microbatch_(split(subject.sample, any.setup.microbatches).front()),
+        microbatch_(split_as(any, subject.sample).front()),
         extras_(extras),
         profile_(outline_profile(subject.layers, any.options)) {
     profile_.batch_size = rows_in(subject.sample);
@@ -208,7 +212,7 @@ class Surveyor {
 
 bool try_model(const Subject& subject, const Variant& variant) {
   // The last micro-batch is the smallest, and so the one that batch norm may refuse.
-  const Batch smallest = split(subject.sample, variant.setup.microbatches).back();
+  const Batch smallest = split_as(variant, subject.sample).back();
   wait_for_callers_work(subject);
   const Layout layout = variant.options.layout;
   bool channels_last = layout == Layout::channels_last;
@@ -227,12 +231,18 @@ Survey survey(const Subject& subject, const std::vector<Variant>& variants, bool
               bool thorough) {
   const bool splits = std::ranges::any_of(
       variants, [](const Variant& variant) { return variant.setup.schedule == &kZeroBubble; });
-  Surveyor surveyor(subject, variants.front(), channels_last,
-                    {.split_backward = splits || thorough, .fixed_share = thorough});
+  const BatchSize size = size_to_split(subject.sample);
+  const bool sizes_differ = std::ranges::any_of(variants, [&](const Variant& variant) {
+    return variant.microbatches_for(size) != variants.front().microbatches_for(size);
+  });
+  Surveyor surveyor(
+      subject, variants.front(), channels_last,
+      {.split_backward = splits || thorough, .fixed_share = sizes_differ || thorough});
   std::vector<Scenario> scenarios;
   scenarios.reserve(variants.size());
   for (const Variant& variant : variants) {
     scenarios.push_back(scenario_of(variant, rows_in(subject.sample), surveyor.seats_of(variant)));
+    scenarios.back().microbatches = static_cast<int>(split_as(variant, subject.sample).size());
   }
   return {surveyor.profile(), std::move(scenarios), surveyor.peer_copies()};
 }

@@ -52,9 +52,13 @@ std::vector<Options> with_each_replica_count(const Options& options,
   const int stages = options.balance.empty()
                          ? options.stages
                          : static_cast<int>(options.balance.size()) / default_chunks(options);
+  // By default, `online` makes a micro-batch for each.
+  const int most = options.schedule == kOnline.name && options.microbatches == 0
+                       ? stage_counts.back()
+                       : microbatches_to_infer(options, 1);
   std::vector<Options> all;
-  for (const int count : counts_up_to(std::clamp(stage_counts.back() / std::max(stages, 1), 1,
-                                                 default_microbatches(options)))) {
+  for (const int count :
+       counts_up_to(std::clamp(stage_counts.back() / std::max(stages, 1), 1, most))) {
     Options& each = all.emplace_back(options);
     each.replicas = count;
     each.auto_replicas = false;
@@ -120,17 +124,14 @@ Scenario scenario_of(const Variant& variant, int batch_size, std::vector<Seat> s
     }
   }
   return {.schedule = setup.schedule,
-          .topology = {.stages = setup.stages(),
-                       .chunks_per_stage = setup.chunks_per_stage,
-                       .clips = options.clip_norm > 0,
-                       .delay_per_stage = options.online.delay_per_stage,
-                       .replicas = setup.replicas},
+          .topology = topology_of(options, setup),
           .batch_size = batch_size,
-          .microbatches = std::min(setup.microbatches, batch_size),
+          .microbatches = std::min(variant.microbatches_for({batch_size}), batch_size),
           .recompute = options.recompute,
           .max_in_flight = setup.max_in_flight,
           .seats = std::move(seats),
-          .balance = options.balance};
+          .balance = options.balance,
+          .takes_trial_steps = takes_trial_steps(options)};
 }
 
 Plan plan_of(const Options& asked, const Variant& variant, const Profile& profile,

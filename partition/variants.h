@@ -14,6 +14,10 @@ struct Variant {
   /// Without any "auto".
   Options options;
   Setup setup;
+
+  [[nodiscard]] int microbatches_for(BatchSize size) const {
+    return millrace::microbatches_for(options, setup.stages(), setup.replicas, size);
+  }
 };
 
 /// The powers of two below `most`, and that.

@@ -13,6 +13,7 @@ millrace_add_library(millrace_schedule
     schedule/exchanges.cpp
     schedule/flush.cpp
     schedule/gpipe.cpp
+    schedule/history.cpp
     schedule/interleaved.cpp
     schedule/one_f_one_b.cpp
     schedule/partime.cpp

@@ -68,6 +68,9 @@ class Millrace:
         }
         if "microbatches" in self.settings:
             flags["microbatches"] = self.settings["microbatches"]
+        elif self._schedule == "online":
+            # Batch norm then computes what it does in the fastest peers.
+            flags["microbatches"] = 1
         if not self._venue.gpus:
             return flags | {"devices": "cpu", "threads": WIDTH}
         gpus = 1 if self._workload.on_one_gpu else min(self._venue.gpus, WIDTH)

@@ -1,5 +1,5 @@
-// Learns from a live stream. Frames come at a fixed rate; some have no label, and one is NaN.
-// Each gets its prediction without waiting for the next, and the model keeps learning.
+// Learns from a live stream. Frames come at a fixed rate, and one is NaN. Each gets its prediction
+// without waiting for the next. Its label comes five frames later, or never.
 
 #include <millrace/millrace.h>
 
@@ -22,6 +22,7 @@ using Outcome = millrace::Result::Outcome;
 
 constexpr int kFrames = 600;
 constexpr int kBrokenFrame = 301;
+constexpr int kLabelDelay = 5;
 constexpr int kReportEvery = 100;
 constexpr std::chrono::milliseconds kFramePeriod{5};
 
@@ -39,14 +40,18 @@ double watch(millrace::Pipeline& pipeline, Clock::time_point start) {
   double accuracy = 0;
   int correct = 0;
   std::vector<double> latencies;
-  for (int frame = 0; frame < kFrames; ++frame) {
+  for (std::int64_t frame = -1; frame + 1 < kFrames;) {
     const millrace::Result result = pipeline.pop(std::chrono::minutes(1)).value();
-    const Clock::duration latency = Clock::now() - (start + frame * kFramePeriod);
-    latencies.push_back(std::chrono::duration<double, std::milli>(latency).count());
-    correct += result.output.argmax().item<std::int64_t>() == label_of(result.index) ? 1 : 0;
     if (result.outcome == Outcome::skipped) {
       std::cout << "frame " << result.index << " was not finite, and was left out\n";
     }
+    if (result.outcome != Outcome::predicted) {
+      continue;  // A label's result has only the loss.
+    }
+    frame = result.index;
+    const Clock::duration latency = Clock::now() - (start + frame * kFramePeriod);
+    latencies.push_back(std::chrono::duration<double, std::milli>(latency).count());
+    correct += result.output.argmax().item<std::int64_t>() == label_of(frame) ? 1 : 0;
     if (std::ssize(latencies) == kReportEvery) {
       std::ranges::sort(latencies);
       accuracy = static_cast<double>(std::exchange(correct, 0)) / kReportEvery;
@@ -68,7 +73,8 @@ int main() {
   const millrace::Options options{.stages = 2,
                                   .loss = millrace::cross_entropy,
                                   .optimizer = millrace::Adam{.lr = 2e-3},
-                                  .on_nonfinite = millrace::OnNonFinite::skip};
+                                  .on_nonfinite = millrace::OnNonFinite::skip,
+                                  .max_unlabelled = kLabelDelay + 1};
   const millrace::Batch sample{capture(0), torch::tensor({label_of(0)})};
   millrace::Pipeline pipeline(net, millrace::balance(net, sample, options), options);
 
@@ -76,8 +82,10 @@ int main() {
   std::future<double> accuracy = std::async(std::launch::async, watch, std::ref(pipeline), start);
   for (int frame = 0; frame < kFrames; ++frame) {
     std::this_thread::sleep_until(start + frame * kFramePeriod);
-    const bool labelled = frame % 3 != 0;
-    pipeline.push(capture(frame), labelled ? torch::tensor({label_of(frame)}) : torch::Tensor());
+    pipeline.push(capture(frame));
+    if (const int earlier = frame - kLabelDelay; earlier >= 0 && earlier % 3 != 0) {
+      pipeline.label(earlier, torch::tensor({label_of(earlier)}));
+    }
   }
   pipeline.drain();
   return accuracy.get() > 0.9 && pipeline.stats().skipped == 1 ? 0 : 1;

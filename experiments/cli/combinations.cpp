@@ -32,13 +32,13 @@ void check_combinations(const Config& config, Program program) {
             "--download", "--dataset cifar10, mnist or fashion-mnist");
   const std::int64_t most = config.max_microbatch_size.value_or(config.batch_size);
   refuse_if(most < config.batch_size && program != Program::eval &&
-                std::ranges::none_of(config.schedules, is_exact),
-            "--max-microbatch-size", "--schedule 1f1b or another exact one");
+                std::ranges::none_of(config.schedules, accumulates),
+            "--max-microbatch-size", "--schedule online or an exact one");
   refuse_if(config.microbatches && most * *config.microbatches < config.batch_size,
             "--microbatches", "--max-microbatch-size large enough for them");
   refuse_if((config.replicas > 1 || config.auto_replicas) && program != Program::eval &&
                 std::ranges::none_of(config.schedules, takes_replicas),
-            "--replicas", "--schedule 1f1b or another exact, pipelined one");
+            "--replicas", "--schedule online or an exact, pipelined one");
   refuse_if(config.device_count && config.profile.empty(), "--device-count", "--profile");
   refuse_if(config.online_delay && !online, "--online-delay", "--schedule online");
   refuse_if(config.online_damping && !online, "--online-damping", "--schedule online");
@@ -66,6 +66,7 @@ void check_combinations(const Config& config, Program program) {
   };
   refuse_beside("--input-shape", {"--resolution"});
   refuse_beside("--resume", {"--overwrite"});
+  refuse_beside("--seeds", {"--seed"});
   for (const char* flag : {"--dataset", "--data"}) {
     if (is_timing(program)) {
       refuse_beside(flag, {"--resolution", "--input-shape", "--outputs"});
@@ -82,6 +83,7 @@ void check_combinations(const Config& config, Program program) {
 bool is_superseded(const std::string& flag, const std::set<std::string>& command_line) {
   const std::vector<std::set<std::string>> rivals{{flag},
                                                   {"--epochs", "--steps"},
+                                                  {"--seed", "--seeds"},
                                                   {"--stages", "--plan"},
                                                   {"--balance", "--plan"},
                                                   {"--resume", "--overwrite"}};
@@ -94,6 +96,7 @@ bool is_superseded(const std::string& flag, const std::set<std::string>& command
 
 std::optional<std::string> overruling_flag(const Setting& setting, const Config& command_line) {
   const std::vector<std::string>& schedules = command_line.schedules;
+  // A file's micro-batches are meant for its exact schedule; `online` chooses its own.
   if (command_line.given.contains("--schedule") &&
       ((setting.flag == "--microbatches" && std::ranges::none_of(schedules, is_exact)) ||
        (setting.flag == "--chunks" && std::ranges::count(schedules, "interleaved") == 0))) {

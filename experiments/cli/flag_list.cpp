@@ -18,6 +18,36 @@ Parser count_or_auto(std::optional<int>& field, bool& automatic) {
   };
 }
 
+template <class Item>
+void require_each_once(const std::vector<Item>& items, const char* noun) {
+  if (std::set(items.begin(), items.end()).size() < items.size()) {
+    throw Expected(fmt::format("each {} once", noun));
+  }
+}
+
+Parser stages_to_compare(Config& config) {
+  return [&config](const std::string& value) {
+    config.stage_counts.clear();
+    if (split_list(value).size() == 1) {
+      count_or_auto(config.stages, config.auto_stages)(value);
+      return;
+    }
+    config.stages.reset();
+    config.auto_stages = false;
+    config.stage_counts = parse_counts(value);
+    require_each_once(config.stage_counts, "number");
+  };
+}
+
+Parser seeds(Config& config) {
+  return [&config](const std::string& value) {
+    config.seeds.clear();
+    std::ranges::transform(split_list(value), std::back_inserter(config.seeds), parse_seed);
+    require_each_once(config.seeds, "seed");
+    config.seed = config.seeds.front();
+  };
+}
+
 Parser timeout(std::optional<double>& field) {
   return [&field](const std::string& value) {
     field = parse_duration(value);
@@ -60,10 +90,8 @@ Parser schedules(std::vector<std::string>& field, Program program) {
       if (!is_schedule(name)) {
         throw Expected(fmt::format("one of {}", fmt::join(schedule_names(), ", ")));
       }
-      if (std::ranges::count(field, name) > 1) {
-        throw Expected("each schedule once");
-      }
     }
+    require_each_once(field, "schedule");
   };
 }
 
@@ -133,6 +161,10 @@ void add_data_flags(Group flags, Config& config, Program program) {
   flags.toggle("--no-shuffle", config.no_shuffle, "Keep the data set's order");
   flags.value("--seed", "N", store(config.seed, parse_seed),
               "Decides weights, order and dropout [0]");
+  if (program == Program::compare) {
+    flags.value("--seeds", "LIST", seeds(config),
+                "Repeat everything with each of these, and give means and standard errors");
+  }
 }
 
 void add_schedule_flags(Group flags, Config& config, Program program) {
@@ -140,18 +172,21 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
       "--schedule", program == Program::compare ? "A,B" : "NAME",
       schedules(config.schedules, program),
       fmt::format("{} (the fastest exact one) [online]", fmt::join(schedule_names(), ", ")));
-  flags.value("--microbatches", "N", count(config.microbatches),
-              "Pieces of a batch [4 under the exact pipelined schedules, else 1]");
+  flags.value(
+      "--microbatches", "N", count(config.microbatches),
+      "Pieces of a batch [4 under the exact pipelined schedules; under online, from a batch of "
+      "64 on, up to two a stage and of at least 16 samples; else 1]");
   flags.value("--chunks", "N", count(config.chunks), "Pieces per stage under interleaved [2]");
   flags.toggle("--recompute", config.recompute, "Save memory by running each forward pass twice");
   flags.value("--online-delay", "N", count(config.online_delay),
-              "Under online, the updates of delay per later stage [1]");
+              "Under online, the micro-batches of delay per later stage [2 if there are two a "
+              "stage, else 1]");
   flags.value("--online-damping", "X", real(config.online_damping),
-              "Under online, how far weights are predicted, from 0 to 1 [1]");
+              "Under online, how far weights are predicted, from 0 to 1 [0.6, or 1 with a reach]");
   flags.value("--online-reach", "X", real(config.online_reach),
-              "Under online, a factor on that [1.5]");
+              "Under online, a factor on that [4, or 1.5 with a damping]");
   flags.value("--online-ramp", "N", count(config.online_ramp, 0),
-              "Under online, the steps of warm-up for each update of a stage's delay [100]");
+              "Under online, the steps of warm-up for each update of a stage's delay [0]");
   flags.on_or_off("--cuda-graphs", config.cuda_graphs, "Replay GPU stages from CUDA graphs [off]");
 }
 
@@ -159,6 +194,9 @@ void add_pipeline_flags(Group flags, Config& config, Program program) {
   if (program == Program::speedup) {
     flags.value("--stages", "LIST", store(config.stage_counts, parse_counts),
                 "Numbers of stages, such as 1,2,4 [1, and one per process or GPU, or 2]");
+  } else if (program == Program::compare) {
+    flags.value("--stages", "LIST|auto", stages_to_compare(config),
+                "Numbers of stages, such as 4 or 2,4,8 [one per process or GPU, or 2 on the CPU]");
   } else {
     flags.value("--stages", "N|auto", count_or_auto(config.stages, config.auto_stages),
                 "Stages [one per process or GPU, or 2 on the CPU]");
@@ -196,8 +234,7 @@ void add_training_flags(Group flags, Config& config, Program program) {
                "As in PyTorch");
   flags.value("--momentum", "X", real(config.momentum), "For sgd [0]");
   flags.value("--weight-decay", "X", real(config.weight_decay), "[0.01 for adamw, else 0]");
-  flags.value("--clip-norm", "X", real(config.clip_norm),
-              "Clip the whole gradient to this norm, under the exact schedules");
+  flags.value("--clip-norm", "X", real(config.clip_norm), "Clip the whole gradient to this norm");
   if (is_timing(program)) {
     return;
   }
@@ -238,6 +275,8 @@ void add_output_flags(Group flags, Config& config, Program program) {
   if (program == Program::train || program == Program::compare) {
     flags.value("--eval-every", "N", count(config.eval_every),
                 "Test after every N new samples [after each epoch]");
+    flags.value("--log-every", "N", count(config.log_every),
+                "Add a row to train.csv after every N steps [about 100 rows a run]");
     flags.value("--target-accuracy", "X", store(config.target_accuracy, parse_share),
                 "Report the training time until a test first reaches this, such as 0.6 or 60%");
     flags.value("--checkpoint-every", "N", count(config.checkpoint_every),

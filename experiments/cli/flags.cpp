@@ -31,7 +31,7 @@ const About& about(Program program) {
             "--data DIR --model resnet20 --stages 4 --normalize --out runs/a"},
       About{"millrace-compare",
             "Compares pipelined schedules with sequential training from the same weights.",
-            "--data DIR --stages 4 --schedule online,1f1b --epochs 2"},
+            "--data DIR --stages 2,4,8 --seeds 0,1,2 --schedule online,1f1b"},
       About{"millrace-balance",
             "Plans a model's stages, runs the plan, and shows predicted beside measured.",
             "--model resnet50 --stages 2 --out runs/b"},

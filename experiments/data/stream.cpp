@@ -92,7 +92,11 @@ Step Stream::window(std::int64_t number) {
   for (std::int64_t i = number; i < end; ++i) {
     slots[i % options_.batch_size] = order(i / options_.samples)[i % options_.samples];
   }
-  return {.samples = std::move(slots), .samples_seen = end};
+  const std::int64_t fresh = number == 0 ? options_.batch_size : 1;
+  return {.samples = std::move(slots),
+          .samples_seen = end,
+          .first_fresh = (end - fresh) % options_.batch_size,
+          .fresh = end <= options_.samples ? fresh : 0};
 }
 
 }  // namespace millrace::experiments

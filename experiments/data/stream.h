@@ -20,6 +20,9 @@ struct Step {
   bool ends_epoch = false;
   /// New samples so far, including this step's.
   std::int64_t samples_seen = 0;
+  /// In a window: the places of the samples that no earlier step has had, in any epoch.
+  std::int64_t first_fresh = 0;
+  std::int64_t fresh = 0;
 };
 
 /// An endless sequence of training steps. A step depends only on the options and its number, so a

@@ -99,6 +99,7 @@ Json training_flags_json(const Config& config) {
   json["on_nonfinite"] = config.on_nonfinite;
   json["target_accuracy"] = or_null(config.target_accuracy);
   json["eval_every"] = or_null(config.eval_every);
+  json["log_every"] = or_null(config.log_every);
   json["checkpoint_every"] = or_null(config.checkpoint_every);
   json["checkpoint_seconds"] = or_null(config.checkpoint_seconds);
   json["resume"] = config.resume;

@@ -7,6 +7,7 @@
 #include <algorithm>
 #include <cerrno>
 #include <fstream>
+#include <map>
 #include <system_error>
 
 #include "experiments/output/run_folder.h"
@@ -27,6 +28,11 @@ std::string row_of(const Metrics& metrics) {
                      metrics.seconds, metrics.lr, cells(metrics.train), cells(metrics.test));
 }
 
+std::string row_of(const TrainRow& row) {
+  return fmt::format("{},{},{},{},{}\n", row.step, row.samples_seen, row.seconds, row.lr,
+                     cells(row.train));
+}
+
 void append_to(const std::filesystem::path& path, const std::string& bytes) {
   if (!(std::ofstream(path, std::ios::binary | std::ios::app) << bytes << std::flush)) {
     throw Error(
@@ -43,16 +49,30 @@ std::optional<Metrics> first_to_reach(std::span<const Metrics> tests,
   return found == tests.end() ? std::nullopt : std::optional(*found);
 }
 
-MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metrics> earlier)
-    : table_(folder / kMetricsFile), events_(folder / event_file_name()) {
+MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metrics> tests,
+                       std::span<const TrainRow> train_rows)
+    : table_(folder / kMetricsFile),
+      train_table_(folder / kTrainFile),
+      events_(folder / event_file_name()) {
   std::string table =
       "step,samples_seen,epoch,seconds,lr,train_loss,train_accuracy,test_loss,test_accuracy\n";
-  std::string events = event_file_header();
-  for (const Metrics& metrics : earlier) {
+  std::string train_table = fmt::format("{}\n", kTrainHeader);
+  // TensorBoard takes a step that goes back for a restart, and drops what came after it.
+  std::multimap<std::int64_t, std::string> records;
+  for (const TrainRow& row : train_rows) {
+    train_table += row_of(row);
+    records.emplace(row.step, event_records(row));
+  }
+  for (const Metrics& metrics : tests) {
     table += row_of(metrics);
-    events += event_records(metrics);
+    records.emplace(metrics.step, event_records(metrics));
+  }
+  std::string events = event_file_header();
+  for (const auto& [step, record] : records) {
+    events += record;
   }
   io::write_atomically(table_, table);
+  io::write_atomically(train_table_, train_table);
   for (const std::filesystem::path& file : std::filesystem::directory_iterator(folder)) {
     if (is_event_file_name(file.filename().string())) {
       std::filesystem::remove(file);
@@ -64,6 +84,11 @@ MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metr
 void MetricsLog::append(const Metrics& metrics) {
   append_to(table_, row_of(metrics));
   append_to(events_, event_records(metrics));
+}
+
+void MetricsLog::append(const TrainRow& row) {
+  append_to(train_table_, row_of(row));
+  append_to(events_, event_records(row));
 }
 
 }  // namespace millrace::experiments

@@ -5,6 +5,7 @@
 #include <optional>
 #include <span>
 #include <string>
+#include <string_view>
 
 namespace millrace::experiments {
 
@@ -28,20 +29,37 @@ struct Metrics {
   Score test{};
 };
 
+inline constexpr std::string_view kTrainHeader =
+    "step,samples_seen,seconds,lr,train_loss,train_accuracy";
+
+/// The state of a run at one of the steps of `--log-every`.
+struct TrainRow {
+  std::int64_t step = 0;
+  std::int64_t samples_seen = 0;
+  double seconds = 0;
+  double lr = 0;
+  /// Over the batches since the previous row; nothing if all were skipped.
+  std::optional<Score> train{};
+};
+
 /// The first test with at least that accuracy.
 std::optional<Metrics> first_to_reach(std::span<const Metrics> tests,
                                       std::optional<double> accuracy);
 
-/// A run's metrics.csv and TensorBoard's event file. Each row is flushed at once. Throws Error.
+/// A run's metrics.csv, train.csv and TensorBoard's event file. Each row is flushed at once. Throws
+/// Error.
 class MetricsLog {
  public:
-  /// Starts both anew with `earlier`, so that no row from after a checkpoint appears twice.
-  MetricsLog(const std::filesystem::path& folder, std::span<const Metrics> earlier);
+  /// Starts them anew with these rows, so that none from after a checkpoint appears twice.
+  MetricsLog(const std::filesystem::path& folder, std::span<const Metrics> tests,
+             std::span<const TrainRow> train_rows = {});
 
   void append(const Metrics& metrics);
+  void append(const TrainRow& row);
 
  private:
   std::filesystem::path table_;
+  std::filesystem::path train_table_;
   std::filesystem::path events_;
 };
 

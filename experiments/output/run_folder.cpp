@@ -9,6 +9,7 @@
 #include <array>
 #include <cerrno>
 #include <ctime>
+#include <fstream>
 #include <system_error>
 #include <vector>
 
@@ -23,8 +24,9 @@ namespace {
 namespace fs = std::filesystem;
 
 /// The summary is last, so that it still describes whatever an interrupted clean-up leaves.
-constexpr std::array kRunFiles{kWeightsFile,  kMetricsFile, kPlanFile,    kProfileFile, kTraceFile,
-                               kTimelineFile, kReportFile,  kSpeedupFile, kSummaryFile};
+constexpr std::array kRunFiles{kWeightsFile, kMetricsFile, kTrainFile,    kPlanFile,
+                               kProfileFile, kTraceFile,   kTimelineFile, kReportFile,
+                               kSpeedupFile, kSummaryFile};
 
 [[noreturn]] void refuse(const fs::path& path, std::string_view cause) {
   throw InvalidArgument(
@@ -45,7 +47,7 @@ std::vector<fs::path> folders_of_earlier_comparison(const fs::path& out) {
       !fs::is_regular_file(out / kSummaryFile)) {
     return {};
   }
-  return paths_in(out, compared_schedules(io::read_file(out / kSummaryFile)));
+  return paths_in(out, compared_folders(io::read_file(out / kSummaryFile)));
 }
 
 /// `out` comes last.
@@ -71,11 +73,21 @@ std::vector<fs::path> files_of_varying_name(const fs::path& folder) {
   return files;
 }
 
+/// Many a data set has a file of that name.
+bool has_foreign_train_file(const fs::path& folder) {
+  std::string start(kTrainHeader.size(), '\0');
+  if (fs::is_regular_file(folder / kTrainFile)) {
+    std::ifstream(folder / kTrainFile).read(start.data(), std::ssize(start));
+  }
+  return fs::exists(fs::symlink_status(folder / kTrainFile)) && start != kTrainHeader;
+}
+
 std::vector<fs::path> earlier_files(const fs::path& folder) {
   std::vector<fs::path> files = checkpoint_files(folder / kCheckpointFolder);
   std::ranges::copy(files_of_varying_name(folder), std::back_inserter(files));
   for (const std::string_view name : kRunFiles) {
-    if (fs::exists(fs::symlink_status(folder / name))) {
+    if (fs::exists(fs::symlink_status(folder / name)) &&
+        !(name == kTrainFile && has_foreign_train_file(folder))) {
       files.push_back(folder / name);
     }
   }
@@ -127,8 +139,8 @@ void check_resumable(const Config& config, std::span<const std::string> subfolde
   }
   for (const fs::path& folder : compared) {
     if (std::ranges::count(wanted, folder) == 0 && !earlier_files(folder).empty()) {
-      refuse_other(
-          fmt::format("a run of {}, which --schedule leaves out", folder.filename().string()));
+      refuse_other(fmt::format("a run of {}, which --schedule, --stages or --seeds leaves out",
+                               folder.filename().string()));
     }
   }
   for (const fs::path& folder : run_folders(out, subfolders)) {
@@ -248,8 +260,15 @@ void RunFolder::check() {
       }
     }
   }
+  std::ranges::for_each(paths_in(out, subfolders_), require_room_for_training);
   if (config_.resume) {
     check_resumable(config_, subfolders_);
+  }
+}
+
+void require_room_for_training(const fs::path& folder) {
+  if (!folder.empty() && has_foreign_train_file(folder)) {
+    refuse(folder, fmt::format("its {} is not from millrace, and would be replaced", kTrainFile));
   }
 }
 

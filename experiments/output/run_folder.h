@@ -13,6 +13,7 @@ namespace millrace::experiments {
 
 inline constexpr std::string_view kSummaryFile = "summary.json";
 inline constexpr std::string_view kMetricsFile = "metrics.csv";
+inline constexpr std::string_view kTrainFile = "train.csv";
 inline constexpr std::string_view kPlanFile = "plan.json";
 inline constexpr std::string_view kProfileFile = "profile.json";
 inline constexpr std::string_view kTraceFile = "trace.json";
@@ -43,6 +44,9 @@ class RunFolder {
   /// By canonical path.
   std::map<std::filesystem::path, FolderLock> locks_;
 };
+
+/// Throws InvalidArgument if a training in `folder` would replace a file that is not a run's.
+void require_room_for_training(const std::filesystem::path& folder);
 
 /// For the programs that do not train, whose `--overwrite` may come from a training's config.
 /// Throws InvalidArgument if `out` holds a checkpoint.

@@ -1,8 +1,11 @@
 #include "experiments/output/summary.h"
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <array>
 
+#include "experiments/output/groups.h"
 #include "experiments/output/json.h"
 #include "experiments/schedules.h"
 #include "experiments/training/pipeline_options.h"
@@ -25,6 +28,13 @@ Json run_json(const Summary& summary) {
   json["processes"] = processes_of(summary.config, summary.plan);
   json["balance"] = summary.plan.balance;
   json["microbatches"] = summary.microbatches;
+  const std::optional<OnlineRule>& online = summary.online;
+  json["online"] = online ? Json{{"delay", online->delay_per_stage},
+                                 {"damping", online->damping},
+                                 {"reach", online->reach},
+                                 {"ramp", online->ramp},
+                                 {"trial_steps", summary.trial_steps}}
+                          : Json();
   json["devices"] = summary.plan.devices;
   json["threads_per_stage"] = summary.threads_per_stage;
   json["steps"] = summary.steps;
@@ -33,6 +43,7 @@ Json run_json(const Summary& summary) {
   json["test_samples"] = summary.test_samples;
   json["test_accuracy"] = summary.test ? or_null(summary.test->accuracy) : Json();
   json["test_loss"] = summary.test ? Json(summary.test->loss) : Json();
+  json["fresh_accuracy"] = or_null(summary.fresh_accuracy);
   json["train_seconds"] = summary.train_seconds;
   json["samples_per_second"] = or_null(summary.samples_per_second());
   json["contention"] = summary.contention;
@@ -43,6 +54,38 @@ Json run_json(const Summary& summary) {
   json["per_stage"] = stages_json(summary.stage_times);
   json["options"] = training_flags_json(summary.config);
   return json;
+}
+
+Json group_json(const RunGroup& group) {
+  Json json;
+  json["schedule"] = group.schedule;
+  json["stages"] = group.stages;
+  json["microbatches"] = group.microbatches;
+  json["runs"] = group.runs;
+  json["completed"] = group.completed;
+  const auto add = [&](const char* mean, const char* error, const Estimate& estimate) {
+    json[mean] = or_null(estimate.mean);
+    json[error] = or_null(estimate.error);
+  };
+  add("test_accuracy_mean", "test_accuracy_error", group.test_accuracy);
+  add("difference_mean", "difference_error", group.difference);
+  add("test_loss_mean", "test_loss_error", group.test_loss);
+  add("loss_difference_mean", "loss_difference_error", group.loss_difference);
+  add("fresh_accuracy_mean", "fresh_accuracy_error", group.fresh_accuracy);
+  add("speed_up", "speed_up_error", group.speed_up);
+  json["speed_up_contended"] = group.is_contended;
+  return json;
+}
+
+/// Whether `folder_of_run` could have given it.
+bool is_folder_of_run(std::string_view name) {
+  for (const std::string_view suffix : {"-seed", "-stages"}) {
+    const std::size_t digits = name.find_last_not_of("0123456789") + 1;
+    if (digits < name.size() && name.substr(0, digits).ends_with(suffix)) {
+      name = name.substr(0, digits - suffix.size());
+    }
+  }
+  return is_schedule(name);
 }
 
 }  // namespace
@@ -63,7 +106,7 @@ Status Comparison::status() const {
   if (std::ranges::count(runs, Status::stopped, &Summary::status) > 0) {
     return Status::stopped;
   }
-  if (runs.size() < schedules.size()) {
+  if (runs.size() < folders.size()) {
     return Status::running;
   }
   const auto trouble = std::ranges::find_if(runs, [](const Summary& run) {
@@ -72,8 +115,13 @@ Status Comparison::status() const {
   return trouble == runs.end() ? Status::completed : trouble->status;
 }
 
+const Summary& Comparison::baseline_of(const Summary& run) const {
+  return *std::ranges::find(runs, run.config.seed,
+                            [](const Summary& each) { return each.config.seed; });
+}
+
 std::optional<double> Comparison::speed_up(const Summary& run) const {
-  const Summary& baseline = runs.front();
+  const Summary& baseline = baseline_of(run);
   if (baseline.status != Status::completed || run.status != Status::completed) {
     return std::nullopt;
   }
@@ -82,8 +130,8 @@ std::optional<double> Comparison::speed_up(const Summary& run) const {
 }
 
 bool Comparison::is_contended(const Summary& run) const {
-  return &run != &runs.front() && speed_up(run) &&
-         (run.is_contended() || runs.front().is_contended());
+  return &run != &baseline_of(run) && speed_up(run) &&
+         (run.is_contended() || baseline_of(run).is_contended());
 }
 
 std::string to_json(const Summary& summary) { return dump_json(run_json(summary)); }
@@ -91,6 +139,9 @@ std::string to_json(const Summary& summary) { return dump_json(run_json(summary)
 std::string to_json(const Comparison& comparison) {
   Json json = start_summary(name_of(comparison.status()));
   json["schedules"] = comparison.schedules;
+  json["folders"] = comparison.folders;
+  json["groups"] = Json::array();
+  std::ranges::transform(groups_of(comparison), std::back_inserter(json["groups"]), group_json);
   json["runs"] = Json::array();
   for (const Summary& run : comparison.runs) {
     json["runs"].push_back(run_json(run));
@@ -100,18 +151,29 @@ std::string to_json(const Comparison& comparison) {
   return dump_json(json);
 }
 
-std::vector<std::string> compared_schedules(std::string_view text) {
+std::string folder_of_run(const Config& config) {
+  if (!config.is_study()) {
+    return config.schedule();
+  }
+  const bool has_count = !config.is_baseline && !config.stage_counts.empty();
+  return fmt::format("{}{}-seed{}", config.schedule(),
+                     has_count ? fmt::format("-stages{}", config.stages.value_or(0)) : "",
+                     config.seed);
+}
+
+std::vector<std::string> compared_folders(std::string_view text) {
   const Json json = Json::parse(text, nullptr, /*allow_exceptions=*/false);
-  std::vector<std::string> schedules;
+  std::vector<std::string> folders;
   if (json.contains("runs") && json.contains("schedules")) {
-    for (const Json& name : json["schedules"]) {
-      // These name folders that --overwrite clears, so nothing else may pass.
-      if (name.is_string() && is_schedule(name.get<std::string>())) {
-        schedules.push_back(name.get<std::string>());
+    // A summary without a list of folders has one for each schedule.
+    for (const Json& name : json.value("folders", json["schedules"])) {
+      // --overwrite clears these folders, so nothing else may pass.
+      if (name.is_string() && is_folder_of_run(name.get<std::string>())) {
+        folders.push_back(name.get<std::string>());
       }
     }
   }
-  return schedules;
+  return folders;
 }
 
 }  // namespace millrace::experiments

@@ -38,6 +38,8 @@ struct Summary {
   std::string schedule{};
   bool recompute = false;
   int microbatches = 1;
+  std::optional<OnlineRule> online{};
+  bool trial_steps = false;
 
   Status status = Status::running;
   /// Why the run did not complete.
@@ -54,6 +56,8 @@ struct Summary {
   std::int64_t test_samples = 0;
   /// Of the final weights; nothing if the run ended before they were tested.
   std::optional<Score> test{};
+  /// On a window's samples, each before any training on it.
+  std::optional<double> fresh_accuracy{};
   /// The first test that reached `--target-accuracy`.
   std::optional<Metrics> target_reached{};
   bool weights_saved = false;
@@ -66,13 +70,17 @@ struct Summary {
 
 /// How a millrace-compare went, or is going.
 struct Comparison {
-  /// All that it set out to run, the baseline first.
+  /// The baseline's first.
   std::vector<std::string> schedules{};
+  /// Of all the runs that it set out to make. Each seed's baseline comes before its other runs.
+  std::vector<std::string> folders{};
   /// Those that have ended, in that order.
   std::vector<Summary> runs{};
 
   /// That of the first run that neither completed nor was skipped, unless one was stopped.
   [[nodiscard]] Status status() const;
+  /// The one with the same seed.
+  [[nodiscard]] const Summary& baseline_of(const Summary& run) const;
   /// Over the baseline, if both completed.
   [[nodiscard]] std::optional<double> speed_up(const Summary& run) const;
   /// Whether the run has a speed-up over the baseline, and either of the two was contended.
@@ -83,7 +91,9 @@ struct Comparison {
 std::string to_json(const Summary& summary);
 std::string to_json(const Comparison& comparison);
 
-/// `Comparison::schedules` from such a text; empty for any other text.
-std::vector<std::string> compared_schedules(std::string_view text);
+/// The name of a run's folder within a comparison's.
+std::string folder_of_run(const Config& config);
+/// `Comparison::folders` from the text of a summary.json; empty for any other text.
+std::vector<std::string> compared_folders(std::string_view text);
 
 }  // namespace millrace::experiments

@@ -13,6 +13,7 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/datasets/dataset.h"
+#include "experiments/output/groups.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/engine/setup.h"
 #include "runtime/ranks/world.h"
@@ -136,7 +137,7 @@ std::string describe_devices(const Config& config, const Plan& plan) {
   return text;
 }
 
-std::string describe_schedule(const Options& options, const Plan& plan) {
+std::string describe_schedule(const Options& options, const Plan& plan, BatchSize size) {
   std::string text =
       fmt::format("schedule  {}{}, {}", options.schedule, plan.schedule.empty() ? "" : " (chosen)",
                   counted(plan.stages(), "stage"));
@@ -146,10 +147,16 @@ std::string describe_schedule(const Options& options, const Plan& plan) {
   if (plan.replicas > 1) {
     text += fmt::format(", {} replicas", plan.replicas);
   }
-  if (const int microbatches = default_microbatches(options); microbatches > 1) {
+  const auto [microbatches, online, trial_steps] = choices_under(options, plan, size);
+  if (microbatches > 1) {
     text += fmt::format(", {} micro-batches", microbatches);
   }
   text += options.recompute ? ", with recomputation" : "";
+  if (online && plan.stages() > 1) {
+    text += fmt::format("\nrule      delay {} a stage, damping {}, reach {}, ramp {}{}",
+                        online->delay_per_stage, online->damping, online->reach, online->ramp,
+                        trial_steps ? ", trial steps" : "");
+  }
   if (plan.advised_microbatches > 0) {
     text += fmt::format(
         "\nadvice    --microbatches {} is predicted to be faster, but changes what batch norm and "
@@ -165,8 +172,9 @@ std::string describe_placement(const Config& config, const Plan& plan) {
                      plan.balance.size() > 1 ? describe_pieces(plan, setup_of(config, plan)) : "");
 }
 
-std::string describe_plan(const Config& config, const Options& options, const Plan& plan) {
-  return describe_schedule(options, plan) + "\n" + describe_placement(config, plan);
+std::string describe_plan(const Config& config, const Options& options, const Plan& plan,
+                          BatchSize size) {
+  return describe_schedule(options, plan, size) + "\n" + describe_placement(config, plan);
 }
 
 std::string describe_score(const Score& score) {
@@ -188,6 +196,10 @@ std::string describe_summary(const Summary& summary) {
     text += fmt::format("\ntest {}, on {}", describe_score(*summary.test),
                         counted(summary.test_samples, "sample"));
   }
+  if (summary.fresh_accuracy) {
+    text += fmt::format("\naccuracy on each new sample, before training on it: {:.2f}%",
+                        100 * *summary.fresh_accuracy);
+  }
   if (const std::optional<double> target = summary.config.target_accuracy) {
     text += fmt::format("\ntime to {:.4g}%: {}", 100 * *target, time_to_target(summary));
   }
@@ -208,7 +220,14 @@ std::string comparison_table(const Comparison& comparison) {
   const Summary& baseline = comparison.runs.front();
   std::string text = fmt::format("{}, tested on {}\n", subject_of(baseline),
                                  counted(baseline.test_samples, "sample"));
+  if (baseline.config.is_study()) {
+    return text + study_table(comparison);
+  }
   for (const Summary& run : comparison.runs) {
+    if (run.fresh_accuracy) {
+      text += fmt::format("({} had {:.2f}% of the new samples right before training on them)\n",
+                          run.config.schedule(), 100 * *run.fresh_accuracy);
+    }
     if (run.microbatches > 1) {
       text += fmt::format("({} splits a batch in {}, which batch norm and dropout notice)\n",
                           run.config.schedule(), run.microbatches);

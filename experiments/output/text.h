@@ -7,6 +7,7 @@
 #include "experiments/config.h"
 #include "experiments/output/metrics.h"
 #include "experiments/output/summary.h"
+#include "runtime/engine/setup.h"
 
 namespace millrace::experiments {
 
@@ -19,11 +20,12 @@ std::string stages_of(const Plan& plan);
 
 std::string describe_devices(const Config& config, const Plan& plan);
 /// A line, and another if the planner has advice.
-std::string describe_schedule(const Options& options, const Plan& plan);
+std::string describe_schedule(const Options& options, const Plan& plan, BatchSize size);
 /// The devices and the cut, with a line for each piece.
 std::string describe_placement(const Config& config, const Plan& plan);
 /// The schedule and the placement.
-std::string describe_plan(const Config& config, const Options& options, const Plan& plan);
+std::string describe_plan(const Config& config, const Options& options, const Plan& plan,
+                          BatchSize size);
 
 std::string describe_score(const Score& score);
 std::string describe_metrics(const std::string& label, const Metrics& metrics);

@@ -11,6 +11,7 @@
 #include "experiments/output/text.h"
 #include "experiments/programs/programs.h"
 #include "experiments/timing/balance_report.h"
+#include "runtime/engine/intake.h"
 #include "runtime/io/file.h"
 
 namespace millrace::experiments {
@@ -40,8 +41,9 @@ void measure(const Config& config, RunFolder& out) {
   const std::filesystem::path folder = out.claim();
   print_result(fmt::format(
       "{}\n{}\ndevices   {}\ncut       {}, planned in {:.1f} s\nresults   {}", workload.describe(),
-      describe_schedule(planning.options, planning.plan), describe_devices(config, planning.plan),
-      fmt::join(planning.plan.balance, ","), study.planning_seconds, folder.string()));
+      describe_schedule(planning.options, planning.plan, size_to_split(workload.sample())),
+      describe_devices(config, planning.plan), fmt::join(planning.plan.balance, ","),
+      study.planning_seconds, folder.string()));
   io::write_atomically(folder / kProfileFile, to_json(planning.profile));
   io::write_atomically(folder / kPlanFile, to_json(planning.plan));
 

@@ -13,14 +13,15 @@
 namespace millrace::experiments {
 
 bool run_compare(const Config& config) {
-  RunFolder out(config, schedules_to_compare(config));
-  const Experiment experiment(config);
-  const Lineup lineup = plan_comparison(experiment, config);
+  RunFolder out(config, folders_of_comparison(config));
+  Experiment experiment(config);
+  Lineup lineup = plan_comparison(experiment, config);
 
   defer_signals();
   const std::filesystem::path folder = out.claim();
   print_result(experiment.describe() + "\nresults   " + folder.string());
-  const Comparison comparison = run_comparison(experiment, lineup, folder);
+  const Comparison comparison =
+      run_comparison(std::move(experiment), config, std::move(lineup), folder);
   print_result("\n" + comparison_table(comparison));
   return comparison.status() == Status::completed;
 }

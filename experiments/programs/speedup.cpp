@@ -16,6 +16,7 @@
 #include "experiments/timing/throughput.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/device/cpu_load.h"
+#include "runtime/engine/intake.h"
 #include "runtime/io/file.h"
 
 namespace millrace::experiments {
@@ -105,7 +106,8 @@ bool run_speedup(const Config& config) {
   const std::filesystem::path folder = out.claim();
   print_result(workload.describe() + "\nresults   " + folder.string());
   for (Run& run : runs) {
-    print_result("\n" + describe_plan(config, run.options, run.plan));
+    print_result("\n" +
+                 describe_plan(config, run.options, run.plan, size_to_split(workload.sample())));
     Pipeline pipeline = pipeline_on_all_ranks(workload.model(), run.plan, run.options);
     ContentionMeter meter(pids_on_this_host(config));
     run.measured = measure_throughput(pipeline, workload, config.seconds);

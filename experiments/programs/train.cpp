@@ -15,6 +15,7 @@ namespace millrace::experiments {
 
 bool run_train(const Config& config) {
   RunFolder out(config);
+  require_room_for_training(config.out);
   const Experiment experiment(config);
   const Job job = plan_job(experiment, config, experiment.saved_plan(), config.out);
 

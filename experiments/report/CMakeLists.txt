@@ -12,6 +12,7 @@ millrace_add_library(millrace_report
     report.cpp
     results.cpp
     stages.cpp
+    study.cpp
     timeline.cpp
   DEPENDS millrace_fmt nlohmann_json::nlohmann_json)
 millrace_unity(millrace_report)

@@ -30,7 +30,8 @@ std::vector<Line> lines_of(const Results& results, Field x, const Quantity& quan
     for (const RunResult& run : results.runs) {
       Line line{.name = run.name + ", " + split, .style = colour_of(run) + " " + split};
       bool has_points = false;
-      for (const Evaluation& row : run.evaluations) {
+      const bool is_logged = y == quantity.train && !run.train_rows.empty();
+      for (const Evaluation& row : is_logged ? run.train_rows : run.evaluations) {
         const bool is_known = is_plottable(row.*x) && is_plottable(row.*y);
         line.points.push_back(is_known ? Point{row.*x, row.*y} : Point{kUnknown, kUnknown});
         has_points |= is_known;
@@ -56,7 +57,7 @@ Extent extent_of(const std::vector<Line>& lines, bool can_blow_up) {
   std::vector<double> peaks;
   for (const Line& line : lines) {
     double& peak = peaks.emplace_back(kUnknown);
-    for (const auto& [x, y] : line.points) {
+    for (const auto& [x, y, error] : line.points) {
       extent.right = std::fmax(extent.right, x);
       extent.bottom = std::fmin(extent.bottom, y);
       peak = std::fmax(peak, y);
@@ -72,8 +73,9 @@ Extent extent_of(const std::vector<Line>& lines, bool can_blow_up) {
 }
 
 bool has_curves(const Results& results) {
-  return std::ranges::any_of(results.runs,
-                             [](const RunResult& run) { return run.evaluations.size() > 1; });
+  return std::ranges::any_of(results.runs, [](const RunResult& run) {
+    return std::max(run.evaluations.size(), run.train_rows.size()) > 1;
+  });
 }
 
 Dimension progress_dimension(Field field, double highest) {
@@ -129,12 +131,12 @@ Html curves_section(const Results& results) {
   }
   Html legend;
   for (const RunResult& run : results.runs) {
-    legend += run.evaluations.empty() ? Html() : legend_key(run);
+    legend += run.evaluations.empty() && run.train_rows.empty() ? Html() : legend_key(run);
   }
   legend += legend_key("stroke", "test");
   legend += legend_key("stroke training", "training");
   return section("Learning",
-                 has_curves(results) ? "Training figures are means since the previous test."
+                 has_curves(results) ? "Training figures are means since the previous point."
                                      : "There was one test; --eval-every gives curves.",
                  html("<p class='legend'>{}</p><div class='grid'>\n{}</div>", legend, figures));
 }

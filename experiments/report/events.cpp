@@ -107,4 +107,12 @@ std::string event_records(const Metrics& metrics) {
   return event_record(field(event_step, varint(metrics.step)) + sized_field(event_summary, values));
 }
 
+std::string event_records(const TrainRow& row) {
+  std::string values = scalar("train/lr", row.lr);
+  if (row.train) {
+    values += scalar("train/loss", row.train->loss) + scalar("train/accuracy", row.train->accuracy);
+  }
+  return event_record(field(event_step, varint(row.step)) + sized_field(event_summary, values));
+}
+
 }  // namespace millrace::experiments

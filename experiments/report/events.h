@@ -4,7 +4,7 @@
 
 #include "experiments/output/metrics.h"
 
-// TensorBoard's event files: a header, then the records of each evaluation.
+// TensorBoard's event files: a header, then the records of each row.
 
 namespace millrace::experiments {
 
@@ -13,7 +13,8 @@ std::string event_file_name();
 /// Whether it is one of those, and not another program's.
 bool is_event_file_name(const std::string& name);
 std::string event_file_header();
-/// Scalars, with `metrics.step` as their step.
+// Scalars, at the row's step.
 std::string event_records(const Metrics& metrics);
+std::string event_records(const TrainRow& row);
 
 }  // namespace millrace::experiments

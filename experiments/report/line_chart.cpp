@@ -29,6 +29,18 @@ Html path_of(const Line& line, const Axis& x, const Axis& y) {
   return html("<path class='{}' d='{}'><title>{}</title></path>\n", line.style, steps, line.name);
 }
 
+Html error_bars_of(const Line& line, const Axis& x, const Axis& y) {
+  std::string steps;
+  for (const Point& point : line.points) {
+    if (is_finite(point) && point.error > 0) {
+      steps +=
+          fmt::format("M{:.2f} {:.2f}m-1 0h2m-1 0V{:.2f}m-1 0h2", x.place(point.x),
+                      100 - y.place(point.y - point.error), 100 - y.place(point.y + point.error));
+    }
+  }
+  return steps.empty() ? Html() : html("<path class='{} error' d='{}'/>\n", line.style, steps);
+}
+
 Html markers_of(const Line& line, const Dimension& x, const Dimension& y) {
   const std::size_t count = line.points.size();
   const std::size_t stride = (count + kMostMarkers - 1) / kMostMarkers;
@@ -38,9 +50,9 @@ Html markers_of(const Line& line, const Dimension& x, const Dimension& y) {
     const Point& point = line.points[index];
     if (is_finite(point) && y.axis.place(point.y) < 101) {
       markers +=
-          html("<circle cx='{:.2f}%' cy='{:.2f}%' r='3'><title>{}: {} after {}</title></circle>",
+          html("<circle cx='{:.2f}%' cy='{:.2f}%' r='3'><title>{}: {} {} {}</title></circle>",
                x.axis.place(point.x), 100 - y.axis.place(point.y), line.name, y.describe(point.y),
-               x.describe(point.x));
+               x.preposition, x.describe(point.x));
     }
   }
   return html("<g class='markers {}{}'>{}</g>\n", line.style,
@@ -82,6 +94,7 @@ Html line_chart(const std::string& label, const std::vector<Line>& lines, const 
   Html markers;
   for (const Line& line : lines) {
     paths += path_of(line, x.axis, y.axis);
+    paths += error_bars_of(line, x.axis, y.axis);
     markers += markers_of(line, x, y);
   }
   // The inner drawing clips the lines. Its margin leaves room for their thickness.

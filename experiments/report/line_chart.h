@@ -11,6 +11,8 @@ namespace millrace::experiments::report {
 struct Point {
   double x;
   double y;
+  /// Of y. Above 0, the point gets an error bar.
+  double error = 0;
 };
 
 struct Line {
@@ -25,6 +27,7 @@ struct Dimension {
   Axis axis;
   /// For the title of a point.
   std::string (*describe)(double);
+  const char* preposition = "after";
 };
 
 /// An <svg> whose size does not grow with the number of points. Lines may leave it at the top.

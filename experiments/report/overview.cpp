@@ -21,6 +21,7 @@ Cells row_of(const RunResult& run, bool has_target) {
                (run.replicas > 1 ? " × " + whole(run.replicas) + " replicas" : "")),
           figure(percent(run.test_accuracy, 2)),
           figure(decimal(run.test_loss)),
+          figure(percent(run.fresh_accuracy, 2)),
           figure(factor(run.speed_up) + (run.speed_up_contended ? "*" : "")),
           figure(rate_text(run.samples_per_second)),
           figure(whole(run.samples)),
@@ -74,10 +75,11 @@ Html training_results(const Results& results) {
     remarks += remark_on_contention(results);
     remarks += remark_on_microbatches(results);
   }
-  const Html figures = table({{"Schedule", "label"},
+  const Html figures = table({{results.kind == Results::Kind::study ? "Run" : "Schedule", "label"},
                               {"Stages"},
                               {"Test accuracy", "number strong"},
                               {"Test loss"},
+                              {"On new samples"},
                               {"Speed-up", "number strong"},
                               {"Samples/s"},
                               {"Samples"},
@@ -89,7 +91,11 @@ Html training_results(const Results& results) {
   if (results.kind == Results::Kind::comparison) {
     note = "The same starting weights, samples and cores for every run. " + note;
   }
-  return section("Results", note, html("<div class='card'>{}{}</div>", figures, remarks));
+  if (results.kind == Results::Kind::study) {
+    note = "Each has a report of its own, in the folder of its name. " + note;
+  }
+  return section(results.kind == Results::Kind::study ? "Runs" : "Results", note,
+                 html("<div class='card'>{}{}</div>", figures, remarks));
 }
 
 Html tile(std::string_view name, const std::string& value) {

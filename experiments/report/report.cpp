@@ -15,6 +15,8 @@ const char* purpose_of(Results::Kind kind) {
       return "training run";
     case Results::Kind::comparison:
       return "comparison of schedules";
+    case Results::Kind::study:
+      return "study of schedules and stages";
     case Results::Kind::balance:
       return "stage balance";
     case Results::Kind::prediction:
@@ -74,17 +76,21 @@ Html page_footer(const Results& results) {
   return html(
       "<footer><details><summary>Options{}</summary><dl>\n{}</dl></details>"
       "<p>millrace {}</p></footer>\n",
-      results.kind == Results::Kind::comparison ? " of the last run" : "", options,
-      results.version);
+      results.runs.size() > 1 ? " of the last run" : "", options, results.version);
+}
+
+Html sections_of(const Results& results) {
+  if (results.kind == Results::Kind::study) {
+    return html("{}{}", study_section(results), results_section(results));
+  }
+  const Html timeline = timeline_section(results);
+  const Html balance = html("{}{}", stages_section(results), cuts_section(results));
+  return results.has_trained() ? html("{}{}{}{}", results_section(results), curves_section(results),
+                                      timeline, balance)
+                               : html("{}{}{}", results_section(results), balance, timeline);
 }
 
 Html page_of(const Results& results) {
-  const Html timeline = timeline_section(results);
-  const Html balance = html("{}{}", stages_section(results), cuts_section(results));
-  const Html sections =
-      results.has_trained()
-          ? html("{}{}{}{}", results_section(results), curves_section(results), timeline, balance)
-          : html("{}{}{}", results_section(results), balance, timeline);
   return html(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -97,7 +103,7 @@ Html page_of(const Results& results) {
 {}</body></html>
 )",
               subject_of(results), purpose_of(results.kind), Html{style_sheet()},
-              page_header(results), sections, page_footer(results));
+              page_header(results), sections_of(results), page_footer(results));
 }
 
 }  // namespace

@@ -97,11 +97,13 @@ RunResult run_of(const Document& summary) {
           .seconds_to_target = number_at(summary, "seconds_to_target"),
           .test_accuracy = number_at(summary, "test_accuracy"),
           .test_loss = number_at(summary, "test_loss"),
+          .fresh_accuracy = number_at(summary, "fresh_accuracy"),
           .stages = stages_of(summary)};
 }
 
 void add_files(RunResult& run, const fs::path& folder) {
   run.evaluations = read_metrics(folder / "metrics.csv");
+  run.train_rows = read_metrics(folder / "train.csv");
   run.tracks = read_tracks(folder / "timeline.json");
   add_plan(run, read_json(folder / "plan.json"));
 }
@@ -123,6 +125,35 @@ std::vector<RunResult> compared_runs(const Document& summary, const fs::path& fo
     }
   }
   return runs;
+}
+
+void add_study(Results& results, const Document& summary) {
+  const Document::array_t& schedules = items(member(summary, "schedules"));
+  const auto colour_for = [&](const Document& schedule) {
+    return static_cast<std::size_t>(std::ranges::find(schedules, schedule) - schedules.begin());
+  };
+  for (const Document& folder : items(member(summary, "folders"))) {
+    const Document& own = item(member(summary, "runs"), results.runs.size());
+    RunResult& run = results.runs.emplace_back(run_of(own));
+    run.name = text_of(folder);
+    run.colour = own.is_object() ? colour_for(member(member(own, "options"), "schedule")) : 0;
+  }
+  for (const Document& group : items(member(summary, "groups"))) {
+    const auto mean = [&](const char* value, const char* error) {
+      return Mean{number_at(group, value), number_at(group, error)};
+    };
+    results.groups.push_back({.schedule = text_at(group, "schedule"),
+                              .colour = colour_for(member(group, "schedule")),
+                              .stage_count = number_at(group, "stages"),
+                              .microbatches = number_at(group, "microbatches"),
+                              .runs = number_at(group, "runs"),
+                              .completed = number_at(group, "completed"),
+                              .test_accuracy = mean("test_accuracy_mean", "test_accuracy_error"),
+                              .difference = mean("difference_mean", "difference_error"),
+                              .test_loss = mean("test_loss_mean", "test_loss_error"),
+                              .speed_up = mean("speed_up", "speed_up_error"),
+                              .speed_up_contended = member(group, "speed_up_contended") == true});
+  }
 }
 
 void add_setup(Results& results, const Document& summary) {
@@ -169,8 +200,13 @@ Results read_results(const fs::path& folder) {
   }
   Results results{.version = text_at(summary, "version")};
   if (summary.contains("runs")) {
-    results.kind = Results::Kind::comparison;
-    results.runs = compared_runs(summary, folder);
+    if (items(member(summary, "folders")).size() > items(member(summary, "schedules")).size()) {
+      results.kind = Results::Kind::study;
+      add_study(results, summary);
+    } else {
+      results.kind = Results::Kind::comparison;
+      results.runs = compared_runs(summary, folder);
+    }
     // The last, because the baseline has lost the pipeline's flags.
     add_setup(results, item(summary["runs"], items(summary["runs"]).size() - 1));
     return results;

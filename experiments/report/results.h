@@ -14,7 +14,7 @@ namespace millrace::experiments::report {
 /// In place of a number that is absent.
 inline constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
 
-/// A row of metrics.csv.
+/// A row of metrics.csv or train.csv.
 struct Evaluation {
   double samples = kUnknown;
   double seconds = kUnknown;
@@ -76,10 +76,34 @@ struct RunResult {
   double seconds_to_target = kUnknown;
   double test_accuracy = kUnknown;
   double test_loss = kUnknown;
+  double fresh_accuracy = kUnknown;
   std::vector<Evaluation> evaluations{};
+  std::vector<Evaluation> train_rows{};
   std::vector<Piece> pieces{};
   std::vector<StageFigures> stages{};
   std::vector<Track> tracks{};
+};
+
+/// Over seeds.
+struct Mean {
+  double value = kUnknown;
+  double error = kUnknown;
+};
+
+/// The runs of a study that differ only in their seed.
+struct GroupResult {
+  std::string schedule{};
+  /// As in RunResult.
+  std::size_t colour = 1;
+  double stage_count = kUnknown;
+  double microbatches = kUnknown;
+  double runs = kUnknown;
+  double completed = kUnknown;
+  Mean test_accuracy{};
+  Mean difference{};
+  Mean test_loss{};
+  Mean speed_up{};
+  bool speed_up_contended = false;
 };
 
 /// A cut that millrace-balance tried, and its time for a step.
@@ -92,7 +116,7 @@ struct TriedCut {
 };
 
 struct Results {
-  enum class Kind : std::uint8_t { training, comparison, balance, prediction };
+  enum class Kind : std::uint8_t { training, comparison, study, balance, prediction };
 
   Kind kind = Kind::training;
   std::string version{};
@@ -104,8 +128,9 @@ struct Results {
   double target_accuracy = kUnknown;
   /// The flags that have a value.
   std::vector<std::pair<std::string, std::string>> options{};
-  /// One, except in a comparison.
+  /// One, except in a comparison or a study. Those of a study come without their files.
   std::vector<RunResult> runs{};
+  std::vector<GroupResult> groups{};
 
   // Of millrace-balance.
   double predicted_step = kUnknown;
@@ -115,7 +140,7 @@ struct Results {
   std::vector<TriedCut> cuts{};
 
   [[nodiscard]] bool has_trained() const {
-    return kind == Kind::training || kind == Kind::comparison;
+    return kind == Kind::training || kind == Kind::comparison || kind == Kind::study;
   }
 };
 

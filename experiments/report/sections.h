@@ -8,6 +8,8 @@
 namespace millrace::experiments::report {
 
 Html results_section(const Results& results);
+/// A study's means, and their charts against the stages.
+Html study_section(const Results& results);
 Html curves_section(const Results& results);
 Html timeline_section(const Results& results);
 Html stages_section(const Results& results);

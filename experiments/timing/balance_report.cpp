@@ -123,8 +123,8 @@ std::string describe_hypothesis(const Config& config, const BalanceStudy& study)
       "devices   one a stage: {}\nlinks     {:.3g} GB/s and {:.3g} us{}",
       config.profile.string(), profile.model, scenario.batch_size,
       profile.trains ? "training" : "inference",
-      describe_schedule(study.planning.options, study.planning.plan), fmt::join(kinds, "; "),
-      link.bandwidth / 1e9, link.latency * 1e6,
+      describe_schedule(study.planning.options, study.planning.plan, {scenario.batch_size}),
+      fmt::join(kinds, "; "), link.bandwidth / 1e9, link.latency * 1e6,
       config.link_bandwidth || config.link_latency
           ? ""
           : fmt::format(", as profiled from {} to {}", link.from, link.to));

@@ -20,8 +20,7 @@ int fastest_thread_count(const Experiment& experiment, const Job& job) {
 
   const Model model = experiment.task().fresh_model();
   const std::vector<Layer> layers = flatten(*model.net);
-  const Batch sample = experiment.task().rows(
-      Split::train, 0, experiment.stream().batch_sizes(experiment.steps()).front());
+  const Batch sample = experiment.task().rows(Split::train, 0, experiment.batch_size());
   const auto step_seconds = [&](int threads, int steps) {
     Options options = job.options;
     options.threads = threads;

@@ -40,7 +40,13 @@ Config config_for(const std::string& schedule, Config config,
   };
   config.schedules = {schedule};
   config.given.insert("--schedule");
-  if (is_for_others(is_exact)) {
+  // A checkpoint of format 1 goes on as it began, when these flags did not reach `online`.
+  const auto began_without_them = [&] {
+    const std::optional<SavedRun> saved =
+        config.resume ? find_saved_run(config.out / schedule) : std::nullopt;
+    return saved && saved->format == 1;
+  };
+  if (is_for_others(accumulates) || (is_for_others(is_exact) && began_without_them())) {
     config.microbatches.reset();
     config.max_microbatch_size.reset();
     config.clip_norm.reset();
@@ -93,7 +99,9 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
     if (is_interleaved(schedule)) {
       return saved && saved->chunks > 1 ? 0 : 4;
     }
-    if (config.resume && has_checkpoint(config.out / schedule / kCheckpointFolder)) {
+    if (config.resume &&
+        has_checkpoint(config.out / folder_of_run(config_for(schedule, config, {})) /
+                       kCheckpointFolder)) {
       return 0;
     }
     if (schedule == kAutoSchedule) {
@@ -105,7 +113,7 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
 }
 
 Job plan_run(const Experiment& experiment, const Config& config, const std::optional<Plan>& given) {
-  return plan_job(experiment, config, given, config.out / config.schedule());
+  return plan_job(experiment, config, given, config.out / folder_of_run(config));
 }
 
 Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, Config config) {
@@ -149,40 +157,92 @@ Summary run_baseline(const Experiment& experiment, const Lineup& lineup,
   return summary;
 }
 
-}  // namespace
-
-std::vector<std::string> schedules_to_compare(const Config& config) {
+/// Without the baseline's.
+std::vector<std::string> pipelined_schedules(const Config& config) {
   std::vector<std::string> schedules = config.schedules;
   std::erase(schedules, "sequential");
   if (schedules.empty()) {
     throw InvalidArgument(
         "sequential is the baseline; give --schedule something to compare it with, such as online");
   }
-  schedules.insert(schedules.begin(), "sequential");
   return schedules;
 }
 
-Lineup plan_comparison(const Experiment& experiment, const Config& config) {
-  std::vector<std::string> listed = schedules_to_compare(config);
-  std::erase(listed, "sequential");
+std::vector<std::uint64_t> seeds_of(const Config& config) {
+  return config.seeds.empty() ? std::vector{config.seed} : config.seeds;
+}
 
-  Lineup lineup;
-  for (const std::string& schedule : planning_order(listed, experiment.saved_plan(), config)) {
-    lineup.pipelined.push_back(
-        plan_beside(lineup.pipelined, experiment, config_for(schedule, config, listed)));
+std::vector<Config> with_each_stage_count(Config config) {
+  // It then names the folders too, so that a resumed study can add other counts.
+  if (config.stages && config.is_study()) {
+    config.stage_counts = {*config.stages};
   }
-  std::ranges::sort(lineup.pipelined, {}, [&](const Job& job) {
-    return std::ranges::find(listed, job.config.schedule());
-  });
+  std::vector<Config> configs;
+  for (const int count : config.stage_counts) {
+    configs.emplace_back(config).stages = count;
+  }
+  return configs.empty() ? std::vector{config} : configs;
+}
 
-  const Plan& pipelined = lineup.pipelined.front().plan;
+std::vector<Job> plan_schedules(const Experiment& experiment, const Config& config) {
+  const std::vector<std::string> listed = pipelined_schedules(config);
+  std::vector<Job> jobs;
+  for (const std::string& schedule : planning_order(listed, experiment.saved_plan(), config)) {
+    jobs.push_back(plan_beside(jobs, experiment, config_for(schedule, config, listed)));
+  }
+  std::ranges::sort(
+      jobs, {}, [&](const Job& job) { return std::ranges::find(listed, job.config.schedule()); });
+  return jobs;
+}
+
+Lineup for_seed(std::uint64_t seed, const Experiment& experiment, Lineup lineup) {
+  const auto plan_again = [&](Job& job) {
+    job.config.seed = seed;
+    job = plan_run(experiment, job.config, job.plan);
+  };
+  lineup.baseline.config.seed = seed;
+  if (!lineup.baseline_obstacle) {
+    plan_again(lineup.baseline);
+  }
+  std::ranges::for_each(lineup.pipelined, plan_again);
+  return lineup;
+}
+
+}  // namespace
+
+std::vector<std::string> folders_of_comparison(const Config& config) {
+  std::vector<std::string> folders;
+  for (const std::uint64_t seed : seeds_of(config)) {
+    Config baseline = config_for("sequential", config, {});
+    baseline.seed = seed;
+    baseline.is_baseline = true;
+    folders.push_back(folder_of_run(baseline));
+    for (Config& each : with_each_stage_count(config)) {
+      each.seed = seed;
+      for (const std::string& schedule : pipelined_schedules(config)) {
+        folders.push_back(folder_of_run(config_for(schedule, each, {})));
+      }
+    }
+  }
+  return folders;
+}
+
+Lineup plan_comparison(const Experiment& experiment, const Config& config) {
+  Lineup lineup;
+  for (const Config& each : with_each_stage_count(config)) {
+    std::ranges::move(plan_schedules(experiment, each), std::back_inserter(lineup.pipelined));
+  }
+
+  const Plan& pipelined = std::ranges::max_element(lineup.pipelined, {}, [](const Job& job) {
+                            return job.plan.stages();
+                          })->plan;
   lineup.baseline = {.config = baseline_config(config, pipelined),
                      .options = {.schedule = "sequential"},
                      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
   try {
     Job& baseline = lineup.baseline;
     baseline = plan_run(experiment, baseline.config, std::nullopt);
-    if (!config.threads && baseline.plan.devices.front() == "cpu" && !baseline.finished) {
+    if (!config.threads && baseline.plan.devices.front() == "cpu") {
       baseline.config.threads = baseline.options.threads =
           fastest_thread_count(experiment, baseline);
     }
@@ -197,27 +257,34 @@ Lineup plan_comparison(const Experiment& experiment, const Config& config) {
   return lineup;
 }
 
-Comparison run_comparison(const Experiment& experiment, const Lineup& lineup,
+Comparison run_comparison(Experiment experiment, const Config& config, Lineup lineup,
                           const std::filesystem::path& folder) {
-  Comparison comparison{.schedules = {lineup.baseline.config.schedule()}};
-  for (const Job& job : lineup.pipelined) {
-    comparison.schedules.push_back(job.config.schedule());
-  }
+  Comparison comparison{.schedules = pipelined_schedules(config),
+                        .folders = folders_of_comparison(config)};
+  comparison.schedules.insert(comparison.schedules.begin(), "sequential");
   // From the start, since it tells a later --overwrite which folders are ours.
   const auto save = [&] { io::write_atomically(folder / kSummaryFile, to_json(comparison)); };
   save();
-
-  print_result("");
-  comparison.runs.push_back(
-      run_baseline(experiment, lineup, folder / comparison.schedules.front()));
-  save();
-  for (const Job& job : lineup.pipelined) {
-    if (comparison.status() == Status::stopped) {
-      break;
+  const auto run = [&](const Job& job, c10::function_ref<Summary(std::filesystem::path)> train) {
+    if (comparison.status() != Status::stopped) {
+      print_result(config.is_study() ? "\nrun       " + folder_of_run(job.config) : "");
+      comparison.runs.push_back(train(folder / folder_of_run(job.config)));
+      save();
     }
-    print_result("");
-    comparison.runs.push_back(run_job(experiment, job, folder / job.config.schedule()));
-    save();
+  };
+
+  // Only one copy of the data is in memory at a time.
+  std::optional<Experiment> current = std::move(experiment);
+  for (const std::uint64_t seed : seeds_of(config)) {
+    if (seed != config.seed && comparison.status() != Status::stopped) {
+      Config seeded = config;
+      seeded.seed = seed;
+      lineup = for_seed(seed, current.emplace(seeded), std::move(lineup));
+    }
+    run(lineup.baseline, [&](const auto& out) { return run_baseline(*current, lineup, out); });
+    for (const Job& job : lineup.pipelined) {
+      run(job, [&](const auto& out) { return run_job(*current, job, out); });
+    }
   }
   write_report(folder);
   return comparison;

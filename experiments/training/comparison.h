@@ -12,11 +12,11 @@
 
 namespace millrace::experiments {
 
-/// "sequential", then the other schedules in `--schedule`. Throws InvalidArgument if there are
-/// none.
-std::vector<std::string> schedules_to_compare(const Config& config);
+/// Within `--out`, in the order of the runs. Throws InvalidArgument if there is nothing to compare
+/// with the baseline.
+std::vector<std::string> folders_of_comparison(const Config& config);
 
-/// The runs of a comparison, ready to train.
+/// The runs of one seed, ready to train.
 struct Lineup {
   Job baseline{};
   /// Why the baseline cannot run, if it is too big for one device.
@@ -24,12 +24,14 @@ struct Lineup {
   std::vector<Job> pipelined{};
 };
 
-/// Plans every run, so that no schedule is refused after another has trained. All share one cut,
-/// but for `interleaved`, which needs more pieces. Throws InvalidArgument.
+/// Plans every run of the first seed, so that none is refused after another has trained. Those
+/// with as many stages share one cut, but for `interleaved`, which needs more pieces. Throws
+/// InvalidArgument.
 Lineup plan_comparison(const Experiment& experiment, const Config& config);
 
-/// Trains one after the other, each into a folder of its own, until a stop signal.
-Comparison run_comparison(const Experiment& experiment, const Lineup& lineup,
+/// Trains one after the other, each into a folder of its own, until a stop signal. The later seeds
+/// take the first one's plans.
+Comparison run_comparison(Experiment experiment, const Config& config, Lineup lineup,
                           const std::filesystem::path& folder);
 
 }  // namespace millrace::experiments

@@ -8,6 +8,7 @@
 
 #include "experiments/data/stream.h"
 #include "experiments/training/task.h"
+#include "runtime/engine/setup.h"
 
 namespace millrace::experiments {
 
@@ -21,6 +22,10 @@ class Experiment {
   [[nodiscard]] const Corpus& data() const { return task_.data(); }
   [[nodiscard]] const Stream& stream() const { return stream_; }
   [[nodiscard]] std::int64_t steps() const { return steps_; }
+  /// Of a full batch, which is smaller than `--batch-size` if the data set is.
+  [[nodiscard]] std::int64_t batch_size() const { return stream_.batch_sizes(steps_).front(); }
+  /// The same, as the default count of micro-batches takes it.
+  [[nodiscard]] BatchSize size_to_split() const;
   /// From `--plan`.
   [[nodiscard]] const std::optional<Plan>& saved_plan() const { return saved_plan_; }
 

@@ -14,17 +14,24 @@
 #include "experiments/training/resumption.h"
 
 namespace millrace::experiments {
+namespace {
+
+constexpr std::int64_t kUsualRows = 100;
+
+}  // namespace
 
 TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
                            const std::filesystem::path& folder, Pipeline& pipeline, RunState& state)
     : experiment_(experiment),
       config_(job.config),
+      options_(job.options),
+      log_every_(config_.log_every.value_or((experiment.steps() + kUsualRows - 1) / kUsualRows)),
       checkpoint_folder_(folder / kCheckpointFolder),
-      flags_(training_flags(experiment, job.config, job.options)),
+      flags_(training_flags(experiment, job.config, job.options, job.plan)),
       pipeline_(pipeline),
       state_(state),
       earlier_stage_times_(state.stage_times),
-      log_(folder, state.tests),
+      log_(folder, state.tests, state.train_rows),
       display_(config_.schedule()),
       reached_target_(first_to_reach(state.tests, config_.target_accuracy).has_value()),
       unsaved_(!job.resumed),
@@ -76,7 +83,7 @@ std::vector<StageStats> TrainingLoop::stage_times() const {
 
 void TrainingLoop::push(const Step& step, const Examples& batch) {
   unsaved_ = true;
-  in_flight_.push_back({batch.targets, step.samples_seen});
+  in_flight_.push_back({batch.targets, step.samples_seen, step.first_fresh, step.fresh});
   try {
     pipeline_.push(batch.inputs, batch.targets);
     if (!std::exchange(has_pushed_, true)) {
@@ -118,14 +125,39 @@ void TrainingLoop::record(const Result& result) {
     ++state_.skipped_steps;
   } else {
     state_.since_last_test.add(result, batch.targets);
+    state_.since_last_row.add(result, batch.targets);
+    record_fresh_samples(result, batch);
     recent_loss_ = std::lerp(recent_loss_.value_or(result.loss), result.loss, 0.05);
   }
   charge_time();
+  if (state_.steps % log_every_ == 0 || state_.steps == experiment_.steps()) {
+    log_training();
+  }
   display_.update({.steps = state_.steps,
                    .total_steps = experiment_.steps(),
                    .samples = state_.samples_seen,
                    .seconds = state_.train_seconds,
                    .loss = recent_loss_});
+}
+
+void TrainingLoop::record_fresh_samples(const Result& result, const InFlight& batch) {
+  if (batch.fresh == 0 || !state_.fresh || batch.targets.is_floating_point()) {
+    return;
+  }
+  const at::Tensor targets = batch.targets.narrow(0, batch.first_fresh, batch.fresh).cpu();
+  const at::Tensor correct =
+      count_correct(result.output.narrow(0, batch.first_fresh, batch.fresh), targets);
+  state_.fresh->add({.loss = 0, .metric = correct.defined() ? correct.item<double>() : 0}, targets);
+}
+
+void TrainingLoop::log_training() {
+  const double factor = options_.lr_schedule ? options_.lr_schedule(state_.steps - 1) : 1;
+  log_.append(state_.train_rows.emplace_back(
+      TrainRow{.step = state_.steps,
+               .samples_seen = state_.samples_seen,
+               .seconds = state_.train_seconds,
+               .lr = config_.lr * factor,
+               .train = std::exchange(state_.since_last_row, {}).score()}));
 }
 
 void TrainingLoop::charge_time() {

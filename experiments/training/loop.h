@@ -33,6 +33,9 @@ class TrainingLoop {
   struct InFlight {
     at::Tensor targets;
     std::int64_t samples_seen;
+    // As in Step.
+    std::int64_t first_fresh;
+    std::int64_t fresh;
   };
 
   void push(const Step& step, const Examples& batch);
@@ -40,6 +43,8 @@ class TrainingLoop {
   void record_ready_results();
   void await_results();
   void record(const Result& result);
+  void record_fresh_samples(const Result& result, const InFlight& batch);
+  void log_training();
   /// Counts the time since the last reading as training.
   void charge_time();
 
@@ -51,6 +56,8 @@ class TrainingLoop {
 
   const Experiment& experiment_;
   const Config& config_;
+  const Options& options_;
+  const std::int64_t log_every_;
   const std::filesystem::path checkpoint_folder_;
   const TrainingFlags flags_;
   Pipeline& pipeline_;

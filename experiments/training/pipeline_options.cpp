@@ -53,12 +53,23 @@ std::optional<int> microbatches_of(const Config& config) {
   if (config.microbatches || !config.max_microbatch_size) {
     return config.microbatches;
   }
-  return std::max(static_cast<int>(1 + ((config.batch_size - 1) / *config.max_microbatch_size)),
-                  config.replicas.value_or(1));
+  const int replicas = config.replicas.value_or(1);
+  const auto needed = static_cast<int>(1 + ((config.batch_size - 1) / *config.max_microbatch_size));
+  if (config.schedule() != kOnline.name) {
+    return std::max(needed, replicas);
+  }
+  // A limit must not make the pieces larger than they would be without it.
+  const int stages = config.stages.value_or(std::max(static_cast<int>(config.balance.size()), 2));
+  const int usual =
+      microbatches_for({.loss = cross_entropy}, stages, replicas, {config.batch_size});
+  return needed > 1 ? std::optional(std::max(needed, usual)) : std::nullopt;
 }
 
 Options pipeline_options(const Config& config, int layers) {
-  const OnlineRule usual;
+  // The default damping and reach suit only each other.
+  const OnlineRule usual = config.online_damping || config.online_reach
+                               ? OnlineRule{.damping = 1, .reach = 1.5}
+                               : OnlineRule();
   Options options{
       .stages = config.stages.value_or(0),
       .loss = cross_entropy,
@@ -98,6 +109,19 @@ Options pipeline_options(const Config& config, int layers) {
     options.balance = equal_balance(layers, static_cast<int>(pieces));
   }
   return options;
+}
+
+Choices choices_under(const Options& options, const Plan& plan, BatchSize size) {
+  Choices choices{microbatches_for(options, plan.stages(), plan.replicas, size)};
+  if (options.schedule == kOnline.name) {
+    const auto pieces = static_cast<int>(std::min<std::int64_t>(choices.microbatches, size.rows));
+    choices.online = options.online;
+    choices.trial_steps = takes_trial_steps(options) && pieces > plan.replicas;
+    choices.online->delay_per_stage = online_delay_per_stage(
+        {.stages = plan.stages(), .delay_per_stage = options.online.delay_per_stage},
+        (pieces + plan.replicas - 1) / plan.replicas);
+  }
+  return choices;
 }
 
 Options rank_options(const Config& config) {

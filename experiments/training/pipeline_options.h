@@ -6,6 +6,7 @@
 #include <optional>
 
 #include "experiments/config.h"
+#include "runtime/engine/setup.h"
 
 namespace millrace::experiments {
 
@@ -31,5 +32,14 @@ std::optional<Plan> read_plan(const Config& config);
 /// it chose, unless `--schedule` names another; `--layout`, `--devices` and `--replicas` win over
 /// its own. Throws InvalidArgument if `--balance` disagrees.
 Options following(const Plan& plan, Options options, const Config& config);
+
+/// What the defaults come to for a full batch.
+struct Choices {
+  int microbatches = 1;
+  /// Only under "online".
+  std::optional<OnlineRule> online{};
+  bool trial_steps = false;
+};
+Choices choices_under(const Options& options, const Plan& plan, BatchSize size);
 
 }  // namespace millrace::experiments

@@ -42,7 +42,7 @@ Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& mo
     throw;
   } catch (const InvalidArgument& error) {
     const std::string_view cause = error.what();
-    if (rows != experiment.stream().batch_sizes(experiment.steps()).front()) {
+    if (rows != experiment.batch_size()) {
       throw InvalidArgument(
           fmt::format("{}. That is each epoch's last batch, of size {}; --drop-last leaves it out",
                       cause, rows));
@@ -165,8 +165,15 @@ Job plan_job(const Experiment& experiment, const Config& config, const std::opti
     return plan_with(experiment, config, given);
   }
   require_same_training(*saved, experiment, config);
-  Job job = plan_beyond(*saved, experiment, with_saved_rule(config, *saved), given);
-  require_same_schedule(*saved, job.options);
+  Job job = plan_beyond(*saved, experiment,
+                        with_saved_rule(config, *saved, experiment, saved->plan), given);
+  // Other stages have other defaults.
+  if (const Config same = with_saved_rule(config, *saved, experiment, job.plan);
+      same.microbatches != job.config.microbatches ||
+      same.online_delay != job.config.online_delay) {
+    job = plan_with(experiment, same, job.plan);
+  }
+  require_same_schedule(*saved, experiment, job.options, job.plan);
   job.resumed = saved->state;
   if (!saved->state.tests.empty() && saved->state.tests.back().step == experiment.steps()) {
     job.finished = saved;

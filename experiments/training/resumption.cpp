@@ -67,14 +67,17 @@ TrainingFlags flags_before_planning(const Experiment& experiment, const Config& 
       {"--on-nonfinite", config.on_nonfinite}};
 }
 
-TrainingFlags schedule_flags(const Options& options) {
+TrainingFlags schedule_flags(const Experiment& experiment, const Options& options,
+                             const Plan& plan) {
+  const auto [microbatches, online, trial_steps] =
+      choices_under(options, plan, experiment.size_to_split());
   TrainingFlags flags{{"--schedule", options.schedule},
-                      {"--microbatches", fmt::to_string(default_microbatches(options))}};
-  if (options.schedule == "online") {
-    flags.insert({{"--online-delay", fmt::to_string(options.online.delay_per_stage)},
-                  {"--online-damping", fmt::to_string(options.online.damping)},
-                  {"--online-reach", fmt::to_string(options.online.reach)},
-                  {"--online-ramp", fmt::to_string(options.online.ramp)}});
+                      {"--microbatches", fmt::to_string(microbatches)}};
+  if (online) {
+    flags.insert({{"--online-delay", fmt::to_string(online->delay_per_stage)},
+                  {"--online-damping", fmt::to_string(online->damping)},
+                  {"--online-reach", fmt::to_string(online->reach)},
+                  {"--online-ramp", fmt::to_string(online->ramp)}});
   }
   return flags;
 }
@@ -101,19 +104,29 @@ void require_flags(const SavedRun& saved, const TrainingFlags& now) {
 }  // namespace
 
 TrainingFlags training_flags(const Experiment& experiment, const Config& config,
-                             const Options& options) {
+                             const Options& options, const Plan& plan) {
   TrainingFlags flags = flags_before_planning(experiment, config);
-  flags.merge(schedule_flags(options));
+  flags.merge(schedule_flags(experiment, options, plan));
   return flags;
 }
 
-Config with_saved_rule(Config config, const SavedRun& saved) {
-  if (config.schedule() == "online" && saved.flags.contains("--online-delay")) {
-    config.online_delay = config.online_delay.value_or(saved.online.delay_per_stage);
-    config.online_damping = config.online_damping.value_or(saved.online.damping);
-    config.online_reach = config.online_reach.value_or(saved.online.reach);
-    config.online_ramp = config.online_ramp.value_or(saved.online.ramp);
+Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& experiment,
+                       const Plan& plan) {
+  if (config.schedule() != "online" || !saved.flags.contains("--online-delay")) {
+    return config;
   }
+  config.online_damping = config.online_damping.value_or(saved.online.damping);
+  config.online_reach = config.online_reach.value_or(saved.online.reach);
+  config.online_ramp = config.online_ramp.value_or(saved.online.ramp);
+  // These two stay open if that comes to the same, since they then also suit a short batch.
+  const auto pin = [&](const char* flag, std::optional<int>& field) {
+    const std::string& then = saved.flags.at(flag);
+    if (!field && schedule_flags(experiment, pipeline_options(config, 0), plan).at(flag) != then) {
+      field = std::stoi(then);
+    }
+  };
+  pin("--microbatches", config.microbatches);
+  pin("--online-delay", config.online_delay);
   return config;
 }
 
@@ -128,8 +141,9 @@ void require_same_training(const SavedRun& saved, const Experiment& experiment,
   }
 }
 
-void require_same_schedule(const SavedRun& saved, const Options& options) {
-  require_flags(saved, schedule_flags(options));
+void require_same_schedule(const SavedRun& saved, const Experiment& experiment,
+                           const Options& options, const Plan& plan) {
+  require_flags(saved, schedule_flags(experiment, options, plan));
 }
 
 }  // namespace millrace::experiments

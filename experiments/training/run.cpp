@@ -33,6 +33,7 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
   const Model model = experiment.task().fresh_model();
   Options options = job.options;
   options.trace = true;
+  options.keep_outputs = job.config.stream == "window";  // To score the new sample alone.
   if (!job.config.trace) {
     options.trace_limit = timeline_events(job.plan, summary.microbatches);
   }
@@ -78,6 +79,8 @@ void enter(const RunState& state, Summary& summary) {
   summary.train_seconds = state.train_seconds;
   summary.contention = state.train_seconds > 0 ? state.contended_seconds / state.train_seconds : 0;
   summary.threads_per_stage = state.threads_per_stage;
+  const std::optional<Score> fresh = state.fresh ? state.fresh->score() : std::nullopt;
+  summary.fresh_accuracy = fresh ? fresh->accuracy : std::nullopt;
   summary.target_reached = first_to_reach(state.tests, summary.config.target_accuracy);
 }
 
@@ -108,20 +111,23 @@ void warn_of_shuffled_partime(const Job& job) {
 }  // namespace
 
 Summary blank_summary(const Experiment& experiment, const Job& job) {
+  const Choices choices = choices_under(job.options, job.plan, experiment.size_to_split());
   return {.config = job.config,
           .dataset = experiment.data().name(),
           .synthetic = experiment.data().synthetic(),
           .plan = job.finished ? job.finished->plan : job.plan,
           .schedule = job.finished ? job.finished->flags.at("--schedule") : job.options.schedule,
           .recompute = job.options.recompute,
-          .microbatches = default_microbatches(job.options),
+          .microbatches = choices.microbatches,
+          .online = choices.online,
+          .trial_steps = choices.trial_steps,
           .test_samples = experiment.data().size(Split::test)};
 }
 
 Summary run_job(const Experiment& experiment, const Job& job, const fs::path& folder) {
   Summary summary = blank_summary(experiment, job);
   if (!job.finished) {
-    print_result(describe_plan(job.config, job.options, job.plan));
+    print_result(describe_plan(job.config, job.options, job.plan, experiment.size_to_split()));
     warn_of_shuffled_partime(job);
   }
   RunState state = job.resumed.value_or(RunState());

@@ -29,6 +29,10 @@ struct RunState {
   int threads_per_stage = 0;
   Tally since_last_test{};
   std::vector<Metrics> tests{};
+  Tally since_last_row{};
+  std::vector<TrainRow> train_rows{};
+  /// A window's samples, at their first forward pass. Nothing if a checkpoint has not kept count.
+  std::optional<Tally> fresh = Tally();
   /// Since the cut last changed.
   std::vector<StageStats> stage_times{};
 };
@@ -42,6 +46,7 @@ struct SavedRun {
   OnlineRule online{};
   TrainingFlags flags{};
   RunState state{};
+  int format = 1;
 };
 
 std::string to_notes(const TrainingFlags& flags, const RunState& state);

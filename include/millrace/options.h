@@ -11,19 +11,26 @@
 
 namespace millrace {
 
-/// The `online` schedule's rule. Of D stages, stage s applies a batch's gradient
-/// `delay = delay_per_stage * (D - 1 - s)` updates after that batch's forward pass, and runs both
-/// passes on `w + h * (w - w_previous)`, where `h = reach * (damping + ... + damping^delay)`.
+/// The `online` schedule's rule. Of D stages, stage s runs a micro-batch backward
+/// `delay = delay_per_stage * (D - 1 - s)` micro-batches after it ran forward, and updates once a
+/// batch. If n earlier batches have yet to be applied at the forward pass, both passes run on
+/// `w + h * (w - w_previous)`, where `h = reach * (damping + ... + damping^n)`.
+///
+/// With the default damping and reach, a stage that has part of the one missing update's gradient
+/// runs on what the optimizer would make of that instead.
 struct OnlineRule {
-  /// At least 1. With 2, transfers and jitter hold no stage up, at some cost in accuracy.
-  int delay_per_stage = 1;
+  /// With 2, transfers and jitter hold no stage up, at some cost in accuracy. 0: 2 if the first
+  /// batch since a drain gives each replica at least 16 and 2 D micro-batches, or under
+  /// `max_unlabelled`; else 1.
+  int delay_per_stage = 0;
   /// From 0 (no prediction) to 1.
-  double damping = 1;
-  /// Above 1, the weights overshoot where they are heading, which damps the delay's oscillation.
-  double reach = 1.5;
-  /// A stage's rate rises linearly over the first `ramp * delay` steps, when gradients change
-  /// fastest.
-  int ramp = 100;
+  double damping = 0.6;
+  /// With h above n, the weights overshoot where they are heading, which damps the delay's
+  /// oscillation. The defaults give h = 2.4, 3.8 and 4.7 for n = 1, 2 and 3.
+  double reach = 4;
+  /// A stage's rate rises linearly over the first `ramp * delay / microbatches` steps, when
+  /// gradients change fastest.
+  int ramp = 0;
 };
 
 /// What carries tensors between stages on GPUs.
@@ -61,7 +68,9 @@ struct Options {
   std::vector<std::string> devices{};
   /// For `balance()`: take this cut in place of a measured one. One entry may be -1, for the rest.
   std::vector<int> balance{};
-  /// Pieces of a batch. 0: 4 under the exact pipelined schedules, else 1.
+  /// Pieces of a batch. 0: 4 under the exact pipelined schedules. Under "online", a replica's part
+  /// of a training batch is split from 64 samples on, into pieces of at least 16 and up to two for
+  /// each stage; in a sequence, each labelled token is a sample. Otherwise 1.
   int microbatches = 0;
   /// Pieces of the model per stage. 0: 2 under "interleaved", else 1.
   int chunks = 0;
@@ -74,7 +83,8 @@ struct Options {
   /// Called once per parameter, with its dotted name.
   std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
       parameter_options{};
-  /// Clip the whole model's gradient to this 2-norm. 0: do not. Needs an exact schedule.
+  /// Clip the whole model's gradient to this 2-norm. 0: do not. Needs "online" or an exact
+  /// schedule.
   double clip_norm = 0;
   /// Keep only each stage's input, and run its forward pass again before the backward one.
   bool recompute = false;
@@ -107,7 +117,7 @@ struct Options {
   /// many as Perfetto opens.
   std::size_t trace_limit = 1'000'000;
   /// Copies of the pipeline, which share out each batch's micro-batches and add up their gradients.
-  /// Needs an exact schedule, and a micro-batch for each. 0: as the plan says, else 1.
+  /// Needs "online" or an exact schedule, and a micro-batch for each. 0: as the plan says, else 1.
   int replicas = 0;
   /// For `balance()`: take as many replicas as are fastest on the devices at hand, and as many
   /// stages too unless `stages` or `balance` says.
@@ -122,6 +132,9 @@ struct Options {
   bool keep_outputs = true;
   /// Summed over the micro-batches of each batch that has a loss, for `Result::metric`.
   Metric metric{};
+  /// Under "online": a push without a target runs in training mode and keeps its activations, for
+  /// `Pipeline::label`. When this many wait for a label, the oldest makes room for the next.
+  int max_unlabelled = 0;
 };
 
 }  // namespace millrace

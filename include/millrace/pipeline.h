@@ -58,7 +58,7 @@ struct Stats {
   std::int64_t pushed = 0;
   /// Pushes that have passed the last stage.
   std::int64_t completed = 0;
-  /// Pushes that were training batches, including the skipped ones.
+  /// Training batches and late labels, including the skipped ones.
   std::int64_t steps = 0;
   std::int64_t skipped = 0;
   /// The learning rate of the latest training batch.
@@ -93,7 +93,13 @@ class Pipeline {
   /// As `push`, but gives nothing if the pipeline is full.
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
 
-  /// The next result, in the order of the pushes. It needs no further push to arrive.
+  /// Trains on the push `index`, which had no target, from the activations that it has kept; see
+  /// `Options::max_unlabelled`. That gives a second result with this index, a loss and no outputs.
+  /// Returns false, and does nothing, if the push no longer waits: it has made room for a later
+  /// one, has had its label, or came before a drain. Blocks while the pipeline is full.
+  bool label(std::int64_t index, const Value& target);
+
+  /// The next result, in the order of the calls. It needs no further push to arrive.
   std::optional<Result> pop(std::chrono::nanoseconds timeout);
   std::optional<Result> try_pop();
 

@@ -3,6 +3,7 @@
 #include <algorithm>
 
 #include "partition/council.h"
+#include "runtime/engine/intake.h"
 
 namespace millrace {
 namespace {
@@ -11,6 +12,13 @@ namespace {
 Options announced(const Plan& plan, const Options& options) {
   call_to_rehearsal(plan, options);
   return options;
+}
+
+int microbatches_each(const Blueprint& blueprint, const Batch& sample) {
+  const Setup& setup = blueprint.setup;
+  const int all =
+      microbatches_for(blueprint.options, setup.stages(), setup.replicas, size_to_split(sample));
+  return (static_cast<int>(split(sample, all).size()) + setup.replicas - 1) / setup.replicas;
 }
 
 double PieceSeconds::* part_of(Op op) {
@@ -42,9 +50,10 @@ Options for_rehearsal(Options options) {
   return options;
 }
 
-int warm_up_steps(const Schedule& schedule, const Topology& topology) {
+int warm_up_steps(const Schedule& schedule, const Topology& topology, int microbatches_each) {
+  const int ticks = std::max(schedule.delay(topology, 0, microbatches_each), topology.stages);
   // A stage makes its optimizer's state in its first update.
-  return 2 + (schedule.exact ? 0 : std::max(schedule.delay(topology, 0), topology.stages));
+  return 2 + (schedule.exact ? 0 : (ticks + microbatches_each - 1) / microbatches_each);
 }
 
 Rehearsal::Rehearsal(const std::vector<Layer>& layers, const Batch& sample, const Plan& plan,
@@ -52,7 +61,9 @@ Rehearsal::Rehearsal(const std::vector<Layer>& layers, const Batch& sample, cons
     : sample_(sample),
       state_(layers, at::kCPU, plan.channels_last),
       engine_(layers, plan, announced(plan, for_rehearsal(options)), backend),
-      warm_up_(warm_up_steps(*engine_.blueprint().setup.schedule, engine_.blueprint().topology)) {}
+      microbatches_(microbatches_each(engine_.blueprint(), sample)),
+      warm_up_(warm_up_steps(*engine_.blueprint().setup.schedule, engine_.blueprint().topology,
+                             microbatches_)) {}
 
 Timing Rehearsal::time(int steps) {
   for (int step = 0; step < warm_up_ + steps; ++step) {
@@ -72,10 +83,13 @@ Timing Rehearsal::time(int steps) {
       finished[batch] = std::max(finished[batch], entry.end);
     }
     // A delayed pass of the last batches runs in the drain, with the machine to itself.
-    const int lag =
-        part_of(entry.op) == &PieceSeconds::forward
-            ? 0
-            : engine_.blueprint().setup.schedule->delay(topology, topology.stage_of(chunk));
+    const bool is_pass =
+        part_of(entry.op) == &PieceSeconds::forward || part_of(entry.op) == &PieceSeconds::backward;
+    const int delay = part_of(entry.op) == &PieceSeconds::forward
+                          ? 0
+                          : engine_.blueprint().setup.schedule->delay(
+                                topology, topology.stage_of(chunk), microbatches_);
+    const int lag = ((is_pass ? microbatch : microbatches_ - 1) + delay) / microbatches_;
     if (batch + lag >= warm_up_ && batch + lag < warm_up_ + steps) {
       timing.pieces[chunk].*part_of(entry.op) += (entry.end - entry.start) / steps;
     }

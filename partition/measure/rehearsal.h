@@ -28,12 +28,14 @@ class Rehearsal {
   const Batch& sample_;
   ScratchState state_;
   Engine engine_;
+  /// A replica's.
+  int microbatches_;
   int warm_up_;
 };
 
 Options for_rehearsal(Options options);
 
 /// The steps that a rehearsal takes before its steady state.
-int warm_up_steps(const Schedule& schedule, const Topology& topology);
+int warm_up_steps(const Schedule& schedule, const Topology& topology, int microbatches_each);
 
 }  // namespace millrace

@@ -132,7 +132,8 @@ void refuse_scenarios(const Profile& profile, std::span<const Scenario> scenario
   if (!least || least->bytes <= least->limit) {
     throw InvalidArgument(fmt::format(
         "the model cannot be cut into {} such pieces under the schedule '{}', because layers that "
-        "share state must stay together; use fewer stages, or '1f1b' if it has tied weights",
+        "share state must stay together; use fewer stages, or 'online' or '1f1b' if it has tied "
+        "weights",
         scenarios.front().topology.chunks(), scenarios.front().schedule->name));
   }
   std::vector<std::string> ways = remedies(profile, *least->scenario);

@@ -94,8 +94,7 @@ double Forecaster::simulate_step(const std::vector<int>& balance,
   const SampleRun& run = ties.empty() ? run_ : with_ties.emplace(scenario_, topology);
 
   const auto transfer = [&](const MessageId& id) {
-    const Tie ends{std::min(id.from, id.to), std::max(id.from, id.to)};
-    const LinkProfile& link = scenario_.seat_of(ends.owner).link;
+    const LinkProfile& link = scenario_.seat_of(std::min(id.from, id.to)).link;
     switch (id.cargo) {
       case Cargo::activation:
         return pieces[id.to].activation_transfer();
@@ -103,7 +102,7 @@ double Forecaster::simulate_step(const std::vector<int>& balance,
         return pieces[id.from].gradient_transfer();
       case Cargo::tied_gradients:
       case Cargo::tied_weights:
-        return link.seconds_for(ties.at(ends));
+        return link.seconds_for(ties.at(topology.ties[id.tie]));
       default:
         return link.latency;
     }

@@ -24,8 +24,18 @@ Piece::Piece(const Profile& profile, const Scenario& scenario,
       size_scale_(real(scenario.batch_size) / scenario.microbatches / profile.rows),
       time_scale_(device_.fixed_share + (1 - device_.fixed_share) * size_scale_) {
   const Topology& topology = scenario.topology;
-  const int delay = scenario.schedule->delay(topology, topology.stage_of(chunk));
+  const int delay =
+      scenario.schedule->updates_of_delay(topology, topology.stage_of(chunk), microbatches_);
   versions_ = profile.trains && delay > 0 ? delay + 1 : 0;
+  if (const int lead = scenario.schedule->delay(topology, topology.stage_of(chunk), microbatches_);
+      scenario.takes_trial_steps && versions_ > 0) {
+    // One whenever the micro-batches that have run backward have doubled.
+    const int end = std::min(microbatches_, 2 * microbatches_ - lead);
+    for (int done = std::max(microbatches_ - lead, 1); done < end; done *= 2) {
+      ++trial_steps_;
+    }
+  }
+  versions_ += std::max(trial_steps_ - 1, 0) + topology.max_unlabelled;
   if (topology.stages > 1) {
     link_in_ = chunk > 0 ? &scenario.seat_of(chunk - 1).link : nullptr;
     link_out_ = topology.is_last(chunk) ? nullptr : &scenario.seat_of(chunk).link;
@@ -80,7 +90,9 @@ double Piece::seconds(Op op) const {
     case Op::backward_weights:
       return time_scale_ * seconds_.backward_weights + summing;
     case Op::update:
-      return seconds_.update + (versions_ > 0 ? seconds_.copy : 0);
+      // A trial step copies the weights, the gradients and the optimizer's state.
+      return seconds_.update + (versions_ > 0 ? seconds_.copy : 0) +
+             trial_steps_ * (seconds_.update + 4 * seconds_.copy);
     case Op::reduce:
       return reduce_seconds();
     default:
@@ -126,7 +138,9 @@ double Piece::bytes() const {
       real(first_ == 0 ? profile_.input_bytes : device_.layers[first_ - 1].unsaved_cut_bytes);
   const double unsaved_out = real(device_.layers[end_ - 1].unsaved_cut_bytes);
   const double ends = std::max(size_scale_ * (unsaved_out - unsaved_in), -activations_);
-  return least_bytes() + sweep_ + (held_.tapes - 1) * activations_ + held_.tapes * ends +
+  // A batch that waits for its label is whole.
+  const int tapes = held_.tapes + scenario_.topology.max_unlabelled * microbatches_;
+  return least_bytes() + sweep_ + (tapes - 1) * activations_ + tapes * ends +
          held_.halves * inner_gradients_ + message_bytes();
 }
 

@@ -55,6 +55,8 @@ class Piece {
   int end_;
   int microbatches_;
   int versions_;
+  /// For each batch.
+  int trial_steps_ = 0;
   /// From the profile's micro-batch to the scenario's.
   double size_scale_;
   double time_scale_;

@@ -69,7 +69,7 @@ std::vector<bool> joined_layers(const Profile& profile, const Scenario& scenario
     std::fill(joined.begin() + sharing.first + 1, joined.begin() + sharing.last + 1, true);
   };
   std::ranges::for_each(profile.shared_buffers, join);
-  if (profile.trains && !scenario.schedule->exact) {
+  if (profile.trains && !scenario.schedule->accumulates) {
     std::ranges::for_each(profile.tied_weights, join);
   }
   return joined;
@@ -77,12 +77,12 @@ std::vector<bool> joined_layers(const Profile& profile, const Scenario& scenario
 
 SampleRun::SampleRun(const Scenario& scenario, const Topology& topology) {
   const Schedule& schedule = *scenario.schedule;
-  const int depth = schedule.exact ? 1 : std::max(schedule.delay(topology, 0), topology.stages) + 1;
+  const int microbatches = scenario.microbatches_each();
+  const int ticks = std::max(schedule.delay(topology, 0, microbatches), topology.stages);
+  const int depth = schedule.exact ? 1 : (ticks + microbatches - 1) / microbatches + 1;
   first_steady = depth + 1;
   batches = first_steady + depth + 1;
-  for (int batch = 0; batch < batches; ++batch) {
-    append(round, schedule.train(topology, batch, scenario.microbatches_each()));
-  }
+  round = rounds_of(schedule, topology, batches, microbatches);
   for (int chunk = 0; chunk < topology.chunks(); ++chunk) {
     holdings.push_back(holdings_of(round[topology.stage_of(chunk)], chunk, scenario.recompute));
   }

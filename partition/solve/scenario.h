@@ -35,6 +35,7 @@ struct Scenario {
   std::vector<Seat> seats{};
   /// If given, this is the only cut to consider.
   std::vector<int> balance{};
+  bool takes_trial_steps = false;
 
   [[nodiscard]] const Seat& seat_of(int chunk) const { return seats[topology.stage_of(chunk)]; }
   /// The most that one replica has.

@@ -8,7 +8,7 @@
 namespace millrace {
 namespace {
 
-constexpr JsonFormat kCheckpointFormat{"checkpoint", 1};
+constexpr JsonFormat kCheckpointFormat{"checkpoint", 2};
 /// The last field. It covers the text before it.
 constexpr std::string_view kOwnChecksum = "\"crc32c\"";
 
@@ -49,6 +49,7 @@ std::string to_json(const Manifest& manifest) {
   Json json = kCheckpointFormat.header();
   visit_fields(manifest,
                [&](const char* name, const FieldRule&, const auto& field) { json[name] = field; });
+  json["microbatches"] = manifest.snapshot.about.microbatches;
   json["plan"] = Json::parse(to_json(manifest.snapshot.about.plan));
   json["crc32c"] = 0;
   const std::string text = dump_json(json);
@@ -71,6 +72,7 @@ Manifest manifest_from_json(std::string_view text) {
   Json plan;
   fields.read("plan", kObject, plan);
   Snapshot& snapshot = manifest.snapshot;
+  fields.read_if_given("microbatches", rules::kCount, snapshot.about.microbatches);
   snapshot.about.plan = plan_from_json(plan.dump());
   snapshot.about.steps = snapshot.counters.steps;
   snapshot.counters.completed = snapshot.counters.pushed;

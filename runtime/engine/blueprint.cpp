@@ -30,13 +30,9 @@ Blueprint::Blueprint(std::vector<Layer> all_layers, const Plan& given_plan, Opti
 
   require_whole(find_bonds(layers, setup.trained_by), plan.balance);
   loans = find_loans(layers, plan.balance);
-  topology = {.stages = setup.stages(),
-              .chunks_per_stage = setup.chunks_per_stage,
-              .clips = options.clip_norm > 0,
-              .delay_per_stage = options.online.delay_per_stage,
-              .replicas = setup.replicas};
+  topology = topology_of(options, setup);
   // Otherwise all borrowed weights are frozen, and their replicas need no news.
-  if (setup.trained_by != nullptr && setup.trained_by->exact) {
+  if (setup.trained_by != nullptr && setup.trained_by->accumulates) {
     for (const auto& [tie, weights] : loans) {
       topology.ties.push_back(tie);
     }
@@ -47,7 +43,11 @@ Blueprint::Blueprint(std::vector<Layer> all_layers, const Plan& given_plan, Opti
     for (int chunk = 0; chunk < setup.chunks(); ++chunk) {
       if (setup.is_here(setup.worker_of(replica, chunk))) {
         for_each_tensor(chunks.emplace_back(layers_of(chunk)), [&](const NamedTensor& named) {
-          holders_.try_emplace(named.tensor.unsafeGetTensorImpl(), Holder{replica, chunk});
+          const c10::TensorImpl* const tensor = named.tensor.unsafeGetTensorImpl();
+          const Holder self{replica, chunk};
+          if (holders_.try_emplace(tensor, self).first->second != self) {
+            shared_.insert(tensor);
+          }
         });
       }
     }
@@ -73,8 +73,10 @@ std::vector<std::pair<int, int>> Blueprint::message_ways() const {
       }
     }
     for (const auto [owner, borrower] : topology.ties) {
-      add(owner, borrower);
-      add(borrower, owner);
+      if (setup.schedule->exact) {
+        add(owner, borrower);
+        add(borrower, owner);
+      }
     }
   }
   return ways;

@@ -6,6 +6,7 @@
 #include <optional>
 #include <span>
 #include <unordered_map>
+#include <unordered_set>
 #include <vector>
 
 #include "runtime/engine/setup.h"
@@ -33,6 +34,10 @@ struct Blueprint {
 
   /// The first chunk in this process that has it. The others here have stand-ins.
   [[nodiscard]] std::optional<Holder> holder_of(const at::Tensor& tensor) const;
+  /// Whether several chunks here have it.
+  [[nodiscard]] bool is_shared(const at::Tensor& tensor) const {
+    return shared_.contains(tensor.unsafeGetTensorImpl());
+  }
   /// From worker to worker, within the replicas.
   [[nodiscard]] std::vector<std::pair<int, int>> message_ways() const;
 
@@ -48,6 +53,7 @@ struct Blueprint {
 
  private:
   std::unordered_map<const c10::TensorImpl*, Holder> holders_;
+  std::unordered_set<const c10::TensorImpl*> shared_;
 };
 
 }  // namespace millrace

@@ -77,11 +77,19 @@ std::vector<int> Chunk::trainable() const {
   return indices;
 }
 
+void Chunk::begin(const Job& job) {
+  if (job.updates()) {
+    learner_.expect_update(job);
+  }
+}
+
 Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool backward_is_next) {
   modes_.set_evaluating(job->evaluates());
   switch (action.op) {
     case Op::forward:
-      return forward(action.work, job, in, backward_is_next || !blueprint_.options.recompute);
+      return forward(
+          action.work, job, in,
+          backward_is_next || !blueprint_.options.recompute || job->kind == Job::Kind::unlabelled);
     case Op::infer:
       return job->kind == Job::Kind::capture ? capture(*job, in) : infer(action.work, job, in);
     case Op::backward:
@@ -91,7 +99,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
       backward_weights(action.work);
       break;
     case Op::update:
-      return update(action, *job);
+      return update(action);
     case Op::share_tied:
       return learner_.share_tied(action);
     case Op::gather:
@@ -100,6 +108,16 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
       return learner_.clip(action, in);
     case Op::adopt_tied:
       learner_.adopt_tied(action, in);
+      break;
+    case Op::pass_norm:
+      return learner_.pass_norm(action, in);
+    case Op::relay:
+      return in;
+    case Op::loss:
+      late_loss(action.work, job, in);
+      break;
+    case Op::forget:
+      stashes_.erase(action.work);
       break;
     case Op::discard:
     case Op::exchange:
@@ -110,7 +128,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
 }
 
 Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in, bool keep_tape) {
-  Stash& stash = stashes_[work] = {job, learner_.versions().current()};
+  Stash& stash = stashes_[work] = {job, learner_.version_for(work)};
   stash.replay = replay_for(work, *job, in, stash.version.get());
   if (stash.replay) {
     stash.tape = {stash.replay, &stash.replay->tape()};
@@ -133,6 +151,9 @@ Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
   refuse_buffers_that_a_twin_shares();
   if (!std::exchange(parameters_checked_, true)) {
     refuse_unregistered_parameters(tape);
+  }
+  if (job->kind == Job::Kind::unlabelled) {
+    stash.output = outcome.packed.packing;
   }
   if (keep_tape) {
     stash.tape = std::make_shared<Tape>(std::move(tape));
@@ -164,6 +185,22 @@ Messages Chunk::infer(const Work& work, const JobPtr& job, const Messages& in) {
   return pass_on(work, job, outcome);
 }
 
+void Chunk::late_loss(const Work& work, const JobPtr& job, const Messages& in) {
+  Stash& stash = stashes_.at(work);
+  // A copy, since the loss may work in place.
+  const auto [output, leaves] = graft({stash.output, cloned(stash.tape->outputs())});
+  Outcome outcome{.output = output};
+  {
+    const Autocast autocast(memory_.type(), blueprint_.options.autocast_bfloat16);
+    score(work, *job, unpack(in.front().packed()), outcome);
+  }
+  skip_batch_ = skips() && !all_finite({&outcome.loss, 1});
+  // They belong to a later batch.
+  buffers_before_batch_.clear();
+  stash.output_gradients = differentiate({outcome.loss}, unit_seeds({outcome.loss}), leaves);
+  pass_on(work, job, outcome);
+}
+
 DrawKey Chunk::key_for(const Work& work, const Job& job, int layer) const {
   return {job.seed, job.step, microbatch_of(work, job), layer,
           blueprint_.options.recompute && !job.evaluates()};
@@ -171,8 +208,7 @@ DrawKey Chunk::key_for(const Work& work, const Job& job, int layer) const {
 
 Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                        Outcome& outcome) {
-  const Options& options = blueprint_.options;
-  const Autocast autocast(memory_.type(), options.autocast_bfloat16);
+  const Autocast autocast(memory_.type(), blueprint_.options.autocast_bfloat16);
   const UseStandIns stand_ins(state_.stand_ins());
 
   const auto finish = [&](const Value& output) -> Tensors {
@@ -187,20 +223,28 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
       return outcome.packed.tensors;
     }
     outcome.output = unpack(outcome.packed);
+    if (job.kind == Job::Kind::unlabelled) {
+      return outcome.packed.tensors;
+    }
     // A micro-batch in which nothing counts has no mean.
     if (!job.has_loss || job.shares[microbatch_of(work, job)] == 0) {
       return {};
     }
-    outcome.loss = run_loss(options.loss, outcome.output, target,
-                            key_for(work, job, static_cast<int>(blueprint_.layers.size())));
-    if (options.metric) {
-      outcome.metric = run_metric(options.metric, outcome.output, target);
-    }
+    score(work, job, target, outcome);
     return {outcome.loss};
   };
   Tape tape(segments_, state_, input, key_for(work, job, first_layer_), finish);
   learner_.versions().keep_layers_changes();
   return tape;
+}
+
+void Chunk::score(const Work& work, const Job& job, const Value& target, Outcome& outcome) const {
+  const Options& options = blueprint_.options;
+  outcome.loss = run_loss(options.loss, outcome.output, target,
+                          key_for(work, job, static_cast<int>(blueprint_.layers.size())));
+  if (options.metric) {
+    outcome.metric = run_metric(options.metric, outcome.output, target);
+  }
 }
 
 void Chunk::refuse_buffers_that_a_twin_shares() {
@@ -227,6 +271,9 @@ Tensors Chunk::seeds_for(const Work& work, Stash& stash, Messages in) {
   }
   if (skip_batch_ || (!is_last() && std::ranges::none_of(gradients, &at::Tensor::defined))) {
     return {};
+  }
+  if (stash.output_gradients) {
+    return std::move(*stash.output_gradients);
   }
   if (!stash.tape) {
     Outcome again;
@@ -274,6 +321,7 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
   if (distrusts && !(finite && all_finite(gradients))) {
     learner_.drop_gradients();
     gradients.clear();
+    skip_batch_ = blueprint_.setup.schedule->accumulates;
   }
   return gradients;
 }
@@ -283,7 +331,6 @@ Messages Chunk::backward(const Action& action, Messages in) {
   if (!stash.replay) {
     learner_.versions().bind(stash.version);
   }
-  lr_ = learner_.rate_for(*stash.job);
 
   Tensors gradients;
   state_.with_buffers(stash.buffers, [&] {
@@ -293,11 +340,13 @@ Messages Chunk::backward(const Action& action, Messages in) {
       stash.tape.reset();
     }
   });
+  learner_.count(stash.job->shares[microbatch_of(action.work, *stash.job)]);
   if (action.op == Op::backward) {
     stashes_.erase(action.work);
   }
   return Messages(action.out.size(),
-                  {.parcel = {detached(gradients)}, .skip_batch = skip_batch_ && is_exact()});
+                  {.parcel = {detached(gradients)},
+                   .skip_batch = skip_batch_ && blueprint_.setup.schedule->accumulates});
 }
 
 void Chunk::backward_weights(const Work& work) {
@@ -310,16 +359,18 @@ void Chunk::backward_weights(const Work& work) {
   }
 }
 
-Messages Chunk::update(const Action& action, const Job& job) {
-  // A replica may have had no micro-batch.
-  const bool has_run = job.agenda->portions[replica_].count > 0;
+Messages Chunk::update(const Action& action) {
+  // Elsewhere, later batches have already used the buffers.
+  const bool is_latest_batch = is_exact() || is_last();
+  // Empty in a replica that has had no micro-batch.
+  const Tensors before = is_latest_batch ? std::exchange(buffers_before_batch_, {}) : Tensors();
   if (std::exchange(skip_batch_, false)) {
     learner_.drop_gradients();
-    if (has_run || !is_exact()) {
-      state_.restore_buffers(buffers_before_batch_);
+    if (!before.empty()) {
+      state_.restore_buffers(before);
     }
   }
-  return learner_.update(action, is_exact() ? job.lr : lr_);
+  return learner_.update(action);
 }
 
 void Chunk::refuse_unregistered_parameters(const Tape& tape) const {

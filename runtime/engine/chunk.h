@@ -47,6 +47,8 @@ class Chunk {
   [[nodiscard]] bool skips_batch() const { return skip_batch_; }
   void skip_batch() { skip_batch_ = true; }
 
+  /// Before the job's actions.
+  void begin(const Job& job);
   /// Carries out an action other than a transfer. `backward_is_next` spares a recomputation.
   Messages run(const Action& action, const JobPtr& job, Messages in, bool backward_is_next);
 
@@ -66,6 +68,9 @@ class Chunk {
     Packed input{};
     /// As the backward pass must see them; empty if the live ones will do.
     Tensors buffers{};
+    // In the last chunk, if the label comes late: the tape then ends at the output.
+    Packing output{};
+    std::optional<Tensors> output_gradients{};
   };
 
   /// What the graphs were asked for, and what the layers made of it.
@@ -77,13 +82,16 @@ class Chunk {
 
   Messages forward(const Work& work, const JobPtr& job, const Messages& in, bool keep_tape);
   Messages infer(const Work& work, const JobPtr& job, const Messages& in);
+  void late_loss(const Work& work, const JobPtr& job, const Messages& in);
   Messages backward(const Action& action, Messages in);
   void backward_weights(const Work& work);
-  Messages update(const Action& action, const Job& job);
+  Messages update(const Action& action);
 
   [[nodiscard]] DrawKey key_for(const Work& work, const Job& job, int layer) const;
   Tape run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                   Outcome& outcome);
+  /// Adds the loss and the metric of `outcome.output`.
+  void score(const Work& work, const Job& job, const Value& target, Outcome& outcome) const;
   Messages pass_on(const Work& work, const JobPtr& job, const Outcome& outcome);
   /// The gradients that a backward pass starts from; none if there is nothing to do.
   Tensors seeds_for(const Work& work, Stash& stash, Messages in);
@@ -135,8 +143,6 @@ class Chunk {
   std::vector<Segment> segments_;
   std::map<Work, Stash> stashes_;
   bool parameters_checked_ = false;
-  /// Of the batch that was differentiated last, under an asynchronous schedule.
-  double lr_ = 0;
 
   // Only with Options::cuda_graphs.
   std::optional<Sample> sample_;

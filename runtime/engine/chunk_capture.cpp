@@ -132,7 +132,10 @@ void Chunk::capture_graphs(const Job& job, const Packed& input, const Packed& ta
       (static_cast<int>(job.shares.size()) + topology.replicas - 1) / topology.replicas;
   const int under_way =
       blueprint_.setup.schedule->activations(topology, topology.stage_of(index_), microbatches);
-  const int count = trains ? (is_exact() ? std::min(under_way, microbatches) : under_way) : 1;
+  // One more version keeps the prediction while a batch's later micro-batches need none.
+  const int spare = under_way > 1 && microbatches >= under_way ? 1 : 0;
+  const int count =
+      trains ? (is_exact() ? std::min(under_way, microbatches) : under_way + spare) : 1;
   const auto forward = [&](const Packed& fixed_input, const Value& fixed_target, Outcome& outcome) {
     return run_layers({index_}, job, fixed_input, fixed_target, outcome);
   };

@@ -67,17 +67,20 @@ void ChunkState::place(at::Device memory, bool channels_last) {
       throw InvalidArgument(
           fmt::format("'{}' has changed its dtype or shape; make a new pipeline", name));
     }
-    const bool stands_in = !holds(parameter);
-    data_.push_back(placed(parameter, memory, channels_last, /*copy=*/stands_in));
-    at::Tensor leaf = parameter;
-    if (stands_in) {
-      leaf = data_.back().variable_data().set_requires_grad(parameter.requires_grad());
-      stand_ins_.push_back({parameter, leaf});
-    } else {
+    data_.push_back(placed(parameter, memory, channels_last, /*copy=*/!holds(parameter)));
+    if (holds(parameter)) {
       if (parameter.is_contiguous() && parameter.strides() != data_.back().strides()) {
         rearranged_.push_back(index_of(parameter));
       }
       parameter.set_data(data_.back());
+    }
+    // Versions point a leaf at other memory, which must not happen to one that other threads read.
+    const bool shares_versions = !blueprint_.setup.schedule->exact && parameter.requires_grad() &&
+                                 blueprint_.is_shared(parameter);
+    at::Tensor leaf = parameter;
+    if (!holds(parameter) || shares_versions) {
+      leaf = data_.back().variable_data().set_requires_grad(parameter.requires_grad());
+      stand_ins_.push_back({parameter, leaf});
     }
     leaves_.push_back(leaf.requires_grad() ? leaf : at::Tensor());
   }

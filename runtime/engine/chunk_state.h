@@ -35,6 +35,7 @@ class ChunkState {
   void take_again();
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
+  [[nodiscard]] std::span<const NamedTensor> parameters() const { return parameters_; }
   [[nodiscard]] std::span<const NamedTensor> owned() const {
     return std::span(parameters_).first(owned_);
   }

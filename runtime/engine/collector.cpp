@@ -86,7 +86,7 @@ void Collector::publish(const Pending& pending) {
     const at::Tensor all = join_replicas(metrics);
     result.metric = (all.dim() == 0 ? all : all.sum(at::kDouble)).item<double>();
   }
-  if (job.kind == Job::Kind::train) {
+  if (job.updates()) {
     const bool finite = std::isfinite(result.loss);
     if (!finite && on_nonfinite_ == OnNonFinite::stop) {
       throw NonFiniteLoss(

@@ -143,16 +143,21 @@ void Crew::await_callers_streams() const {
   }
 }
 
-std::shared_ptr<const Agenda> Crew::agenda_for(const Call& call, std::int64_t batches) {
-  const Schedule& schedule = *blueprint_.setup.schedule;
+bool Crew::follows_history(const Call& call) const {
+  return !blueprint_.setup.schedule->exact && call.kind != Call::Kind::infer;
+}
+
+std::shared_ptr<const Agenda> Crew::agenda_for(const Call& call) {
   const auto make = [&] {
-    auto agenda = std::make_shared<Agenda>(agenda_of(schedule, blueprint_.topology, call, batches));
+    auto agenda = std::make_shared<Agenda>(
+        agenda_of(*blueprint_.setup.schedule, blueprint_.topology, call,
+                  follows_history(call) ? previous_agenda_.get() : nullptr));
     if (liaison_ != nullptr) {
       agenda->transfers = order_transfers(blueprint_.topology, agenda->portions);
     }
     return agenda;
   };
-  if (!schedule.exact && call.kind != Call::Kind::infer) {
+  if (follows_history(call)) {
     return make();
   }
   std::shared_ptr<const Agenda>& known = agendas_[call];
@@ -184,13 +189,17 @@ void Crew::start(const std::shared_ptr<Job>& job, std::vector<Admitted> microbat
     const Portion& portion = job->agenda->portions[replica];
     for (int i = 0; i < portion.count; ++i) {
       auto& [input, target] = microbatches[portion.first + i];
-      if (const int worker = setup.worker_of(replica, 0); setup.is_here(worker)) {
+      if (const int worker = setup.worker_of(replica, 0);
+          setup.is_here(worker) && job->kind != Job::Kind::label) {
         post_.inbox(worker).put(activation_for({0, job->batch, i}), std::move(input));
       }
       if (const int worker = setup.worker_of(replica, last); setup.is_here(worker)) {
         post_.inbox(worker).put(target_for({last, job->batch, i}), std::move(target));
       }
     }
+  }
+  if (follows_history(job->call)) {
+    previous_agenda_ = job->agenda;
   }
   submit(job);
 }

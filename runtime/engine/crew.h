@@ -44,8 +44,8 @@ class Crew {
   /// Ends what `take_net` began. Threads and devices must be at rest.
   void give_net_back();
 
-  /// `batches` is as for `agenda_of`.
-  std::shared_ptr<const Agenda> agenda_for(const Call& call, std::int64_t batches);
+  /// For the next job to start.
+  std::shared_ptr<const Agenda> agenda_for(const Call& call);
   /// A copy for a stage's device, or on the host if that stage is in another process.
   Message admit(const Value& value, int replica, int chunk, bool channels_last);
   /// Whether `start` would wait for all jobs to finish.
@@ -72,6 +72,7 @@ class Crew {
   Trace* trace();
 
  private:
+  [[nodiscard]] bool follows_history(const Call& call) const;
   void submit(const std::shared_ptr<Job>& job);
   void rest();
   /// Runs `work` for each chunk on the caller's stream, and has the next job wait for it.
@@ -98,6 +99,8 @@ class Crew {
   std::vector<EventPtr> fence_;
   /// Only those that are the same for every batch.
   std::map<Call, std::shared_ptr<const Agenda>> agendas_;
+  /// As `agenda_of` takes it.
+  std::shared_ptr<const Agenda> previous_agenda_;
 };
 
 }  // namespace millrace

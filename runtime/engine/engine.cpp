@@ -79,10 +79,40 @@ std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& ta
   if (!turn || !ledger_.has_room()) {
     return std::nullopt;
   }
-  if (crew_.must_idle_for(!has_loss({input, target})) && !ledger_.is_idle()) {
+  if (crew_.must_idle_for(kind_of_push({input, target}) == Job::Kind::predict) &&
+      !ledger_.is_idle()) {
     return std::nullopt;
   }
   return submit_push({input, target});
+}
+
+bool Engine::label(std::int64_t index, const Value& target) {
+  const std::lock_guard turn(turn_);
+  ledger_.wait_for_room();
+  if (blueprint_.options.max_unlabelled == 0) {
+    throw InvalidArgument("no push waits for a label; set Options::max_unlabelled");
+  }
+  if (const std::int64_t pushed = ledger_.stats().pushed; index < 0 || index >= pushed) {
+    throw InvalidArgument(
+        fmt::format("there is no push {} to label; {} have been made", index, pushed));
+  }
+  if (target.empty()) {
+    throw InvalidArgument(fmt::format("the label for push {} is empty", index));
+  }
+  const auto waiting = unlabelled_.find(index);
+  if (waiting == unlabelled_.end()) {
+    return false;
+  }
+  require_target(target, waiting->second.rows);
+  const auto job = std::make_shared<Job>();
+  job->kind = Job::Kind::label;
+  job->call = {.kind = Call::Kind::label, .labelled = waiting->second.batch};
+  job->index = index;
+  job->wants_result = blueprint_.options.keep_results;
+  set_step(*job);
+  submit_batch(job, {.microbatches = {{{}, target}}, .shares = {1}, .has_loss = true});
+  unlabelled_.erase(waiting);
+  return true;
 }
 
 void Engine::drain() {
@@ -98,9 +128,10 @@ void Engine::finish_stream() {
   const auto job = std::make_shared<Job>();
   job->kind = Job::Kind::drain;
   job->call.kind = Call::Kind::drain;
-  job->batch = std::exchange(batches_since_drain_, 0);
-  job->first_batch = ledger_.stats().steps - job->batch;
-  job->agenda = crew_.agenda_for(job->call, job->batch);
+  job->first_batch = first_batch_.value_or(0);
+  job->agenda = crew_.agenda_for(job->call);
+  first_batch_.reset();
+  unlabelled_.clear();
   submit(job, {});
   give_net_back();
   buffers_differ_ = false;
@@ -120,11 +151,12 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
   std::vector<Prepared> prepared;
   prepared.reserve(batches.size());
   for (const Batch& batch : batches) {
-    prepared.push_back(prepare(batch));
+    prepared.push_back(prepare(batch, Job::Kind::evaluate));
   }
 
-  // All replicas are to score the first one's model. Their schedule has nothing pending to drain.
-  if (buffers_differ_) {
+  // All replicas are to score the first one's model. Where that would take a real drain, the first
+  // one works alone.
+  if (buffers_differ_ && blueprint_.setup.schedule->exact) {
     finish_stream();
   }
   const bool had_net = crew_.has_net();
@@ -139,6 +171,7 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
     for (std::int64_t index = 0; index < std::ssize(prepared); ++index) {
       const auto job = std::make_shared<Job>();
       job->kind = Job::Kind::evaluate;
+      job->call.kind = Call::Kind::infer;
       job->index = index;
       job->step = -1 - index;
       job->wants_result = true;
@@ -191,49 +224,75 @@ bool Engine::has_loss(const Batch& batch) const {
   return loss && (!loss.needs_target() || !batch.target.empty());
 }
 
-Engine::Prepared Engine::prepare(const Batch& batch) const {
-  const Loss& loss = blueprint_.options.loss;
-  if (!loss && !batch.target.empty()) {
+Job::Kind Engine::kind_of_push(const Batch& batch) const {
+  if (has_loss(batch)) {
+    return Job::Kind::train;
+  }
+  return blueprint_.options.max_unlabelled > 0 ? Job::Kind::unlabelled : Job::Kind::predict;
+}
+
+Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
+  const Options& options = blueprint_.options;
+  const Setup& setup = blueprint_.setup;
+  if (!options.loss && !batch.target.empty()) {
     throw InvalidArgument("the batch has a target, but there is no loss; set Options::loss");
   }
-  Prepared prepared{split(batch, blueprint_.setup.microbatches)};
-  prepared.shares = loss_shares(prepared.microbatches, loss);
+  const int microbatches =
+      kind == Job::Kind::train
+          ? microbatches_for(options, setup.stages(), setup.replicas, size_to_split(batch))
+          : microbatches_to_infer(options, setup.replicas);
+  Prepared prepared{split(batch, kind == Job::Kind::unlabelled ? 1 : microbatches)};
+  prepared.shares = loss_shares(prepared.microbatches, options.loss);
   prepared.has_loss = has_loss(batch);
   return prepared;
 }
 
-std::int64_t Engine::submit_push(const Batch& batch) {
+void Engine::set_step(Job& job) const {
   const Options& options = blueprint_.options;
-  const Prepared prepared = prepare(batch);
-  const Stats so_far = ledger_.stats();
+  job.step = ledger_.stats().steps;
+  const double factor = options.lr_schedule ? options.lr_schedule(job.step) : 1;
+  require_rate(factor, "the factor from lr_schedule");
+  job.lr = lr_ * factor;
+}
+
+std::int64_t Engine::submit_push(const Batch& batch) {
   const auto job = std::make_shared<Job>();
-  job->kind = prepared.has_loss ? Job::Kind::train : Job::Kind::predict;
-  job->index = so_far.pushed;
-  job->step = prepared.has_loss ? so_far.steps : -1 - so_far.pushed;
-  job->wants_result = options.keep_results;
-  if (prepared.has_loss) {
-    const double factor = options.lr_schedule ? options.lr_schedule(job->step) : 1;
-    require_rate(factor, "the factor from lr_schedule");
-    job->lr = lr_ * factor;
+  job->kind = kind_of_push(batch);
+  const Prepared prepared = prepare(batch, job->kind);
+  job->index = ledger_.stats().pushed;
+  job->wants_result = blueprint_.options.keep_results;
+  if (job->kind == Job::Kind::train) {
+    job->call.kind = Call::Kind::train;
+    set_step(*job);
+  } else {
+    job->call.kind = job->kind == Job::Kind::predict ? Call::Kind::infer : Call::Kind::unlabelled;
+    job->step = -1 - job->index;
   }
   submit_batch(job, prepared);
+
+  if (job->kind == Job::Kind::unlabelled) {
+    if (job->agenda->portions.front().history.expired()) {
+      unlabelled_.erase(unlabelled_.begin());
+    }
+    unlabelled_[job->index] = {job->batch, batch.input.tensors().front().size(0)};
+  }
   return job->index;
 }
 
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
   const Setup& setup = blueprint_.setup;
   const Options& options = blueprint_.options;
-  const bool trains = job->kind == Job::Kind::train;
+  const bool trains = job->call.kind != Call::Kind::infer;
   job->seed = seed_;
   job->has_loss = batch.has_loss;
-  job->wants_outputs = job->wants_result && (options.keep_outputs || !batch.has_loss);
+  job->wants_outputs = job->wants_result && job->kind != Job::Kind::label &&
+                       (options.keep_outputs || !batch.has_loss);
   job->shares = batch.shares;
-  job->call = {.kind = trains ? Call::Kind::train : Call::Kind::infer,
-               .microbatches = static_cast<int>(batch.microbatches.size()),
-               .first_replica_only = !trains && buffers_differ_};
-  job->batch = trains ? batches_since_drain_ : 0;
-  job->first_batch = trains ? job->step - job->batch : job->index;
-  job->agenda = crew_.agenda_for(job->call, job->batch);
+  job->call.microbatches = static_cast<int>(batch.microbatches.size());
+  job->call.first_replica_only = !trains && buffers_differ_;
+  job->agenda = crew_.agenda_for(job->call);
+  job->batch = trains ? job->agenda->portions.front().history.batch() : 0;
+  job->first_batch = job->updates() ? job->step : job->index;
 
   // All that can fail comes before the first message is posted.
   std::vector<Admitted> admitted;
@@ -253,7 +312,13 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
       !std::exchange(has_captured_, true)) {
     submit_capture(*job, admitted);
   }
-  batches_since_drain_ += trains && !setup.schedule->exact ? 1 : 0;
+  if (trains && !first_batch_) {
+    first_batch_ = job->first_batch;
+    microbatches_ = job->call.microbatches;
+  }
+  if (trains && !setup.schedule->exact) {
+    job->first_batch = *first_batch_;
+  }
   buffers_differ_ =
       buffers_differ_ || (trains && setup.replicas > 1 && has_buffers(blueprint_.layers));
   submit(job, std::move(admitted));
@@ -272,7 +337,7 @@ void Engine::submit_capture(const Job& first, const std::vector<Admitted>& micro
   // They tell the chunks how many micro-batches to expect, and that each has a loss.
   job->shares.assign(microbatches.size(), 1 / static_cast<double>(microbatches.size()));
   job->call = {.kind = Call::Kind::infer, .microbatches = static_cast<int>(samples.size())};
-  job->agenda = crew_.agenda_for(job->call, 0);
+  job->agenda = crew_.agenda_for(job->call);
   submit(job, std::move(samples));
 }
 

@@ -26,6 +26,7 @@ class Engine {
 
   std::int64_t push(const Value& input, const Value& target = {});
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
+  bool label(std::int64_t index, const Value& target);
   std::optional<Result> pop(std::chrono::nanoseconds timeout) { return ledger_.pop(timeout); }
   void drain();
   std::vector<Result> evaluate(const std::vector<Batch>& batches);
@@ -50,8 +51,17 @@ class Engine {
     bool has_loss = false;
   };
 
+  /// A push that waits for its label.
+  struct Unlabelled {
+    std::int64_t batch = 0;
+    std::int64_t rows = 0;
+  };
+
   [[nodiscard]] bool has_loss(const Batch& batch) const;
-  [[nodiscard]] Prepared prepare(const Batch& batch) const;
+  [[nodiscard]] Job::Kind kind_of_push(const Batch& batch) const;
+  [[nodiscard]] Prepared prepare(const Batch& batch, Job::Kind kind) const;
+  /// Makes it the next training step, with that step's rate.
+  void set_step(Job& job) const;
   std::int64_t submit_push(const Batch& batch);
   void submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch);
   /// For batches like `first`.
@@ -83,7 +93,12 @@ class Engine {
   double lr_;
   std::uint64_t seed_;
   std::int64_t jobs_ = 0;
-  std::int64_t batches_since_drain_ = 0;
+  /// As in the first training Job since the last drain, if there has been one.
+  std::optional<std::int64_t> first_batch_;
+  /// As in Checkpoint.
+  int microbatches_ = 1;
+  /// By index.
+  std::map<std::int64_t, Unlabelled> unlabelled_;
   /// Whether the replicas' buffers may differ, as batch norm's do after training.
   bool buffers_differ_ = false;
   /// Whether the chunks have been asked for graphs since the network was taken.

@@ -58,12 +58,17 @@ void Engine::save(const std::filesystem::path& folder, const std::string& notes,
                   const std::map<std::string, std::string>& metadata) {
   const std::lock_guard turn(turn_);
   finish_stream();
-  Snapshot snapshot{.about = {.plan = plan(), .online = blueprint_.options.online, .notes = notes},
-                    .counters = ledger_.stats(),
-                    .seed = seed_,
-                    .lr = lr_,
-                    .optimizer = name_of(blueprint_.options.optimizer),
-                    .weights = crew_.copy_weights(/*of_all_layers=*/true)};
+  const Topology& topology = blueprint_.topology;
+  OnlineRule online = blueprint_.options.online;
+  online.delay_per_stage =
+      online_delay_per_stage(topology, (microbatches_ + topology.replicas - 1) / topology.replicas);
+  Snapshot snapshot{
+      .about = {.plan = plan(), .online = online, .notes = notes, .microbatches = microbatches_},
+      .counters = ledger_.stats(),
+      .seed = seed_,
+      .lr = lr_,
+      .optimizer = name_of(blueprint_.options.optimizer),
+      .weights = crew_.copy_weights(/*of_all_layers=*/true)};
   crew_.export_optimizer(snapshot.optimizer_state);
   if (followers_) {
     followers_->export_optimizer(snapshot.optimizer_state);
@@ -99,6 +104,7 @@ Checkpoint Engine::load(const std::filesystem::path& folder) {
   crew_.await_callers_streams();  // As after a drain, the weights may then be used on any stream.
   seed_ = snapshot.seed;
   lr_ = snapshot.lr;
+  microbatches_ = snapshot.about.microbatches;
   return snapshot.about;
 }
 

@@ -22,7 +22,26 @@ bool is_part_of_more(const at::Tensor& gradient) {
   return gradient.has_storage() && gradient.storage().nbytes() > gradient.nbytes();
 }
 
+Tensors defined(const Tensors& gradients) {
+  Tensors result;
+  std::ranges::copy_if(gradients, std::back_inserter(result), &at::Tensor::defined);
+  return result;
+}
+
 }  // namespace
+
+at::Tensor squared_norm(const Tensors& gradients, at::Device memory) {
+  const Tensors given = defined(gradients);
+  if (given.empty()) {
+    return at::zeros({}, at::TensorOptions(memory).dtype(at::kDouble));
+  }
+  return at::stack(at::_foreach_norm(given)).to(at::kDouble).square().sum();
+}
+
+at::Tensor clip_factor(double max_norm, const at::Tensor& squared_norm) {
+  constexpr double kPyTorchEpsilon = 1e-6;
+  return squared_norm.sqrt().add_(kPyTorchEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1);
+}
 
 void Gradients::add(std::span<const int> indices, Tensors gradients, const Tensors& weights) {
   Tensors sums;
@@ -73,22 +92,8 @@ Tensors Gradients::remove(std::span<const int> indices) {
 
 Tensors Gradients::remove_all() { return std::exchange(sums_, Tensors(sums_.size())); }
 
-Tensors Gradients::defined() const {
-  Tensors result;
-  std::ranges::copy_if(sums_, std::back_inserter(result), &at::Tensor::defined);
-  return result;
-}
-
-at::Tensor Gradients::squared_norm(at::Device memory) const {
-  const Tensors gradients = defined();
-  if (gradients.empty()) {
-    return at::zeros({}, at::TensorOptions(memory).dtype(at::kDouble));
-  }
-  return at::stack(at::_foreach_norm(gradients)).to(at::kDouble).square().sum();
-}
-
 void Gradients::clip(double max_norm, const at::Tensor& total_squared_norm) {
-  const Tensors gradients = defined();
+  const Tensors gradients = defined(sums_);
   if (gradients.empty()) {
     return;
   }
@@ -96,10 +101,7 @@ void Gradients::clip(double max_norm, const at::Tensor& total_squared_norm) {
   for (const at::Tensor& gradient : gradients) {
     widest = at::promoteTypes(widest, gradient.scalar_type());
   }
-  constexpr double kPyTorchEpsilon = 1e-6;
-  const at::Tensor factor =
-      total_squared_norm.sqrt().add_(kPyTorchEpsilon).reciprocal_().mul_(max_norm).clamp_max_(1);
-  at::_foreach_mul_(gradients, factor.to(widest));
+  at::_foreach_mul_(gradients, clip_factor(max_norm, total_squared_norm).to(widest));
 }
 
 }  // namespace millrace

@@ -6,6 +6,11 @@
 
 namespace millrace {
 
+/// Of those that are defined, as a float64 scalar on `memory`.
+at::Tensor squared_norm(const Tensors& gradients, at::Device memory);
+/// What `clip_grad_norm_` multiplies a gradient of that norm by.
+at::Tensor clip_factor(double max_norm, const at::Tensor& squared_norm);
+
 /// The sum of a chunk's gradients since its last update, by parameter; undefined where there has
 /// been none.
 class Gradients {
@@ -17,18 +22,15 @@ class Gradients {
   /// From now on each of these weights' sums is in the same memory every time, which this gives.
   /// Without any, that ends.
   const Tensors& settle(std::span<const int> indices, const Tensors& weights);
+  [[nodiscard]] const Tensors& sums() const { return sums_; }
   /// Takes those sums out.
   Tensors remove(std::span<const int> indices);
   Tensors remove_all();
 
-  /// A float64 scalar on `memory`.
-  [[nodiscard]] at::Tensor squared_norm(at::Device memory) const;
   /// As `clip_grad_norm_`, given the squared norm of the whole model's gradient.
   void clip(double max_norm, const at::Tensor& total_squared_norm);
 
  private:
-  [[nodiscard]] Tensors defined() const;
-
   Tensors sums_;
   Tensors homes_;
 };

@@ -73,14 +73,39 @@ void copy_on_this_thread(const at::Tensor& to, const at::Tensor& from) {
 
 }  // namespace
 
+BatchSize size_to_split(const Batch& batch) {
+  BatchSize size;
+  for (const at::Tensor& tensor : batch.input.tensors()) {
+    if (!tensor.defined() || tensor.is_nested() || tensor.dim() == 0 ||
+        tensor.size(0) != rows_of(batch)) {
+      return {};
+    }
+    size.rows = tensor.size(0);
+  }
+  const auto tokens_per_row = [](const Value& value) -> std::int64_t {
+    const at::Tensor first = value.empty() ? at::Tensor() : value.tensors().front();
+    const bool is_tokens = first.defined() && !first.is_nested() && first.dim() == 2 &&
+                           at::isIntegralType(first.scalar_type(), /*includeBool=*/false);
+    return is_tokens ? first.size(1) : 1;
+  };
+  if (tokens_per_row(batch.input) == tokens_per_row(batch.target)) {
+    size.samples_per_row = tokens_per_row(batch.input);
+  }
+  return size;
+}
+
+void require_target(const Value& target, std::int64_t rows) {
+  require_usable(target, "target");
+  require_rows(target, "target", rows);
+}
+
 std::vector<Batch> split(const Batch& batch, int microbatches) {
   require_usable(batch.input, "input");
-  require_usable(batch.target, "target");
   if (batch.input.empty() || batch.input.tensors().front().dim() == 0 || rows_of(batch) == 0) {
     throw InvalidArgument("the input has no samples along dimension 0");
   }
   const std::int64_t rows = rows_of(batch);
-  require_rows(batch.target, "target", rows);
+  require_target(batch.target, rows);
   if (microbatches == 1) {
     return {batch};
   }

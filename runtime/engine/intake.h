@@ -7,12 +7,19 @@
 #include "runtime/engine/post.h"
 
 // From the caller's tensors to messages on the stages' devices.
+#include "runtime/engine/setup.h"
 
 namespace millrace {
+
+/// It has no rows unless all the input's tensors have as many along dimension 0.
+BatchSize size_to_split(const Batch& batch);
 
 /// The micro-batches, as `tensor_split` makes them but without the empty ones. They are views.
 /// Throws InvalidArgument for a batch that no pipeline could take.
 std::vector<Batch> split(const Batch& batch, int microbatches);
+
+/// Throws InvalidArgument unless it could be the target of a batch of `rows` samples.
+void require_target(const Value& target, std::int64_t rows);
 
 /// Each micro-batch's part in the batch's mean loss.
 std::vector<double> loss_shares(const std::vector<Batch>& microbatches, const Loss& loss);

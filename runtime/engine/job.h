@@ -11,8 +11,8 @@
 
 namespace millrace {
 
-/// One push, evaluated batch, drain or capture of graphs. Every worker gets every job, in the same
-/// order.
+/// One push, label, evaluated batch, drain or capture of graphs. Every worker gets every job, in
+/// the same order.
 struct Job {
   enum class Kind : std::uint8_t {
     train,
@@ -22,14 +22,16 @@ struct Job {
     /// Runs as an inference of one sample micro-batch a replica, for which each chunk makes its
     /// graphs.
     capture,
+    /// The two halves of a training batch whose label comes late.
+    unlabelled,
+    label,
   };
 
   Kind kind{};
   Call call{};
-  /// The training batches since the last drain, under an asynchronous schedule; 0 for a job that
-  /// only evaluates.
+  /// Counts from the last drain under an asynchronous schedule; 0 for a job that only evaluates.
   std::int64_t batch = 0;
-  /// Follows from those two.
+  /// Follows from the calls so far.
   std::shared_ptr<const Agenda> agenda;
   /// Counts the jobs.
   std::int64_t serial = 0;
@@ -52,6 +54,7 @@ struct Job {
   mutable std::atomic<int> unfinished = 0;
 
   [[nodiscard]] bool has_result() const { return kind != Kind::drain && kind != Kind::capture; }
+  [[nodiscard]] bool updates() const { return kind == Kind::train || kind == Kind::label; }
   [[nodiscard]] bool evaluates() const {
     return kind == Kind::predict || kind == Kind::evaluate || (kind == Kind::capture && !has_loss);
   }

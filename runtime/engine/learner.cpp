@@ -1,5 +1,6 @@
 #include "runtime/engine/learner.h"
 
+#include <ATen/ops/full.h>
 #include <ATen/ops/zeros.h>
 
 #include <algorithm>
@@ -12,26 +13,100 @@ Learner::Learner(const Blueprint& blueprint, int chunk, const ChunkState& state,
       state_(state),
       memory_(memory),
       gradients_(state.size()),
-      updater_(blueprint.options, state.owned()) {}
+      updater_(blueprint.options, state.owned()),
+      takes_trial_steps_(takes_trial_steps(blueprint.options)) {}
 
 void Learner::restart() {
+  upstream_squared_norm_.reset();
+  clipped_squared_norm_.reset();
   if (versions_.is_reserved()) {
     versions_.restart();
     return;
   }
-  const Schedule* schedule = blueprint_.setup.schedule;
-  const int delay = schedule->delay(blueprint_.topology, blueprint_.topology.stage_of(chunk_));
-  const OnlineRule rule =
-      schedule == &kOnline ? blueprint_.options.online : OnlineRule{.reach = 0, .ramp = 0};
-  ramp_steps_ = static_cast<double>(rule.ramp) * delay;
-  std::vector<NamedTensor> trainable;
-  for (std::size_t i = 0; i < state_.owned().size(); ++i) {
-    if (state_.leaves()[i].defined()) {
-      trainable.push_back({state_.owned()[i].name, state_.leaves()[i]});
+  const Topology& topology = blueprint_.topology;
+  std::vector<NamedTensor> weights;
+  versioned_.clear();
+  borrowed_.clear();
+  for (int i = 0; i < std::ssize(state_.leaves()); ++i) {
+    const bool is_borrowed = i >= std::ssize(state_.owned());
+    if (state_.leaves()[i].defined() && !(is_borrowed && blueprint_.setup.schedule->exact)) {
+      weights.push_back({state_.parameters()[i].name, state_.leaves()[i]});
+      versioned_.push_back(i);
+      if (is_borrowed) {
+        borrowed_.push_back(i);
+      }
     }
   }
-  versions_ =
-      Versions(std::move(trainable), delay > 0, rule.reach * lookahead_for(delay, rule.damping));
+  pending_in_owners_.assign(borrowed_.size(), 0);
+  versions_ = Versions(std::move(weights), borrowed_.size(),
+                       {.is_delayed = blueprint_.setup.schedule->delay(topology, stage(), 1) > 0,
+                        .always_copies = topology.max_unlabelled > 0 || !borrowed_.empty(),
+                        .reach = rule().reach,
+                        .damping = rule().damping});
+}
+
+OnlineRule Learner::rule() const {
+  return blueprint_.setup.schedule == &kOnline ? blueprint_.options.online
+                                               : OnlineRule{.reach = 0, .ramp = 0};
+}
+
+void Learner::expect_update(const Job& job) {
+  const int microbatches = job.agenda->portions.front().history.first_microbatches();
+  const double ramp_steps =
+      static_cast<double>(rule().ramp) *
+      blueprint_.setup.schedule->delay(blueprint_.topology, stage(), microbatches) / microbatches;
+  const auto steps = static_cast<double>(job.step + 1);
+  rates_[job.batch] = steps < ramp_steps ? job.lr * steps / ramp_steps : job.lr;
+  for (int& pending : pending_in_owners_) {
+    ++pending;
+  }
+}
+
+Versions::Version Learner::version_for(const Work& work) {
+  const int own = rates_.contains(work.batch) ? 1 : 0;
+  const int pending = static_cast<int>(rates_.size()) - own;
+  // Each costs a step and a copy of the weights, so the next waits for twice the evidence.
+  if (takes_trial_steps_ && !versioned_.empty() && pending == 1 && summed_.microbatches > 0 &&
+      summed_.microbatches >= 2 * summed_.at_trial_step) {
+    summed_.at_trial_step = summed_.microbatches;
+    take_trial_step();
+  }
+  std::vector<int> in_owners = pending_in_owners_;
+  for (int& each : in_owners) {
+    each -= own;
+  }
+  return versions_.current(pending, in_owners);
+}
+
+void Learner::count(double share) {
+  summed_.microbatches += share > 0 ? 1 : 0;
+  summed_.share += share;
+}
+
+void Learner::take_trial_step() {
+  Tensors gradients = gradients_.sums();
+  gradients.resize(state_.owned().size());
+  // Part of a tied weight's gradient comes only with the end of the batch.
+  for (const auto& [tie, weights] : blueprint_.loans) {
+    for (std::size_t i = 0; tie.owner == chunk_ && i < weights.size(); ++i) {
+      gradients[state_.index_of(weights[i])].reset();
+    }
+  }
+  at::Tensor scale = at::full({}, 1 / summed_.share, at::TensorOptions(memory_).dtype(at::kDouble));
+  if (blueprint_.topology.clips) {
+    at::Tensor total = squared_norm(gradients, memory_).mul(scale.square());
+    if (clipped_squared_norm_.defined()) {
+      total = total.maximum(clipped_squared_norm_);
+    }
+    scale = scale.mul(clip_factor(blueprint_.options.clip_norm, total));
+  }
+  versions_.amend_prediction([&](const Tensors& predicted) {
+    Tensors results(state_.size());
+    for (std::size_t i = 0; i < predicted.size(); ++i) {
+      results[versioned_[i]] = predicted[i];
+    }
+    updater_.try_step(state_.data(), gradients, scale, rates_.begin()->second, results);
+  });
 }
 
 void Learner::drop_graphs() {
@@ -70,9 +145,8 @@ void Learner::add(std::span<const int> parameters, Tensors gradients) {
 }
 
 std::vector<int> Learner::parameters_in(const MessageId& id) const {
-  const Tie tie{.owner = std::min(id.from, id.to), .borrower = std::max(id.from, id.to)};
   std::vector<int> parameters;
-  for (const at::Tensor& weight : blueprint_.loans.at(tie)) {
+  for (const at::Tensor& weight : blueprint_.loans.at(blueprint_.topology.ties[id.tie])) {
     parameters.push_back(state_.index_of(weight));
   }
   return parameters;
@@ -81,7 +155,15 @@ std::vector<int> Learner::parameters_in(const MessageId& id) const {
 Messages Learner::share_tied(const Action& action) {
   Messages out;
   for (const MessageId& id : action.out) {
-    out.push_back({{gradients_.remove(parameters_in(id))}});
+    const std::vector<int> parameters = parameters_in(id);
+    Tensors sums = gradients_.remove(parameters);
+    for (std::size_t i = 0; !graph_gradients_.empty() && i < sums.size(); ++i) {
+      // The next batch may fill a graph's memory before the owner has read it.
+      if (sums[i].defined() && sums[i].is_same(graph_gradients_[parameters[i]])) {
+        sums[i] = sums[i].clone();
+      }
+    }
+    out.push_back({{std::move(sums)}});
   }
   return out;
 }
@@ -96,26 +178,39 @@ Messages Learner::gather(const Action& action, Messages in) {
     }
   }
   if (blueprint_.topology.clips) {
-    squared_norm_ = gradients_.squared_norm(memory_);
+    squared_norm_ = squared_norm(gradients_.sums(), memory_);
+    if (!blueprint_.setup.schedule->exact) {
+      own_squared_norms_[action.work.batch] = squared_norm_;
+    }
     if (downstream.defined()) {
-      squared_norm_.add_(downstream);
+      squared_norm_ = squared_norm_.add(downstream);
     }
   }
   return Messages(action.out.size(), {{{squared_norm_}}});
 }
 
 Messages Learner::clip(const Action& action, const Messages& in) {
-  const at::Tensor total = in.empty() ? squared_norm_ : in.front().parcel.tensors.front();
+  at::Tensor total = in.empty() ? squared_norm_ : in.front().parcel.tensors.front();
+  if (upstream_squared_norm_.defined()) {
+    total = total.add(upstream_squared_norm_);
+  }
+  clipped_squared_norm_ = total;
   gradients_.clip(blueprint_.options.clip_norm, total);
   return Messages(action.out.size(), {{{total}}});
 }
 
-double Learner::rate_for(const Job& job) const {
-  const auto steps = static_cast<double>(job.step + 1);
-  return steps < ramp_steps_ ? job.lr * steps / ramp_steps_ : job.lr;
+Messages Learner::pass_norm(const Action& action, const Messages& in) {
+  at::Tensor sum = own_squared_norms_.extract(action.work.batch).mapped();
+  if (!in.empty()) {
+    upstream_squared_norm_ = in.front().parcel.tensors.front();
+    sum = sum.add(upstream_squared_norm_);
+  }
+  return Messages(action.out.size(), {{{sum}}});
 }
 
-Messages Learner::update(const Action& action, double lr) {
+Messages Learner::update(const Action& action) {
+  const double lr = rates_.extract(action.work.batch).mapped();
+  summed_ = {};
   versions_.update([&] { step(gradients_.remove_all(), lr); });
   Messages out;
   for (const MessageId& id : action.out) {
@@ -132,7 +227,10 @@ void Learner::adopt_tied(const Action& action, const Messages& in) {
   for (std::size_t i = 0; i < in.size(); ++i) {
     auto weight = in[i].parcel.tensors.begin();
     for (const int index : parameters_in(action.in[i])) {
-      if (weight->defined()) {
+      if (const auto borrowed = std::ranges::find(borrowed_, index); borrowed != borrowed_.end()) {
+        versions_.adopt(borrowed - borrowed_.begin(), *weight);
+        --pending_in_owners_[borrowed - borrowed_.begin()];
+      } else if (weight->defined()) {
         state_.data()[index].copy_(*weight);
       }
       ++weight;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <atomic>
+#include <map>
 #include <memory>
 #include <vector>
 
@@ -28,8 +29,12 @@ class Learner {
   Versions& versions() { return versions_; }
   Updater& updater() { return updater_; }
 
-  /// The learning rate for a training batch's gradient.
-  [[nodiscard]] double rate_for(const Job& job) const;
+  /// Before the passes of a job that will end in an update.
+  void expect_update(const Job& job);
+  /// The weights for a micro-batch that starts now.
+  Versions::Version version_for(const Work& work);
+  /// After the backward pass of a micro-batch that has this share of its batch's loss.
+  void count(double share);
 
   void add(std::span<const int> parameters, Tensors gradients);
   Tensors take_gradients(std::span<const int> parameters) { return gradients_.remove(parameters); }
@@ -43,11 +48,16 @@ class Learner {
   Messages share_tied(const Action& action);
   Messages gather(const Action& action, Messages in);
   Messages clip(const Action& action, const Messages& in);
-  Messages update(const Action& action, double lr);
+  Messages pass_norm(const Action& action, const Messages& in);
+  Messages update(const Action& action);
   void adopt_tied(const Action& action, const Messages& in);
 
  private:
+  [[nodiscard]] int stage() const { return blueprint_.topology.stage_of(chunk_); }
+  [[nodiscard]] OnlineRule rule() const;
   void step(const Tensors& gradients, double lr);
+  /// Predicts the next update from the part of its gradient that is there.
+  void take_trial_step();
   /// The parameters that a message about tied weights lists.
   [[nodiscard]] std::vector<int> parameters_in(const MessageId& id) const;
 
@@ -57,10 +67,31 @@ class Learner {
   at::Device memory_;
   Gradients gradients_;
   Updater updater_;
+  bool takes_trial_steps_;
+  /// How much of the next update's batch has run backward.
+  struct {
+    double share = 0;
+    int microbatches = 0;
+    /// Their count at the latest trial step.
+    int at_trial_step = 0;
+  } summed_;
   Versions versions_;
-  double ramp_steps_ = 0;
+  /// The indices of its weights.
+  std::vector<int> versioned_;
+  /// Of the updates to come, by batch.
+  std::map<std::int64_t, double> rates_;
   /// Of this chunk and all later ones, between `gather` and `clip`.
   at::Tensor squared_norm_;
+  // Under an asynchronous schedule.
+  /// The indices of the trainable weights that it borrows, and for each the updates to come.
+  std::vector<int> borrowed_;
+  std::vector<int> pending_in_owners_;
+  /// This chunk's own, by batch, until `pass_norm`.
+  std::map<std::int64_t, at::Tensor> own_squared_norms_;
+  /// Of the earlier chunks, for the latest batch that all of them have applied.
+  at::Tensor upstream_squared_norm_;
+  /// What the latest update was clipped by.
+  at::Tensor clipped_squared_norm_;
 
   // A graph of the update, and the memory that it reads.
   std::unique_ptr<Graph> update_graph_;

@@ -37,11 +37,12 @@ void Ledger::wait_until_at_most(int jobs) {
 void Ledger::begin(const Job& job) {
   const std::lock_guard lock(mutex_);
   ++in_flight_;
-  if (job.kind == Job::Kind::train) {
+  if (job.updates()) {
     ++stats_.steps;
     stats_.lr = job.lr;
   }
-  if (job.kind == Job::Kind::train || job.kind == Job::Kind::predict) {
+  if (job.kind == Job::Kind::train || job.kind == Job::Kind::predict ||
+      job.kind == Job::Kind::unlabelled) {
     ++stats_.pushed;
   }
 }
@@ -100,7 +101,7 @@ void Ledger::publish(const Job& job, Result result) {
     if (job.kind == Job::Kind::evaluate) {
       evaluations_.push_back(std::move(result));
     } else {
-      ++stats_.completed;
+      stats_.completed += job.kind == Job::Kind::label ? 0 : 1;
       stats_.skipped += result.outcome == Result::Outcome::skipped ? 1 : 0;
       if (job.wants_result) {
         results_.push_back(std::move(result));

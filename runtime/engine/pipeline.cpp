@@ -55,6 +55,11 @@ std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& 
   return index.is_null() ? std::nullopt : std::optional(index.get<std::int64_t>());
 }
 
+bool Pipeline::label(std::int64_t index, const Value& target) {
+  return together(engine_.get(), follower_.get(), "label",
+                  [&] { return Json(engine_->label(index, target)); });
+}
+
 std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
   if (follower_) {
     follower_->throw_if_failed();
@@ -111,14 +116,15 @@ void Pipeline::save(const std::filesystem::path& folder, const std::string& note
 
 Checkpoint Pipeline::load(const std::filesystem::path& folder) {
   const Json json = together(engine_.get(), follower_.get(), "load", [&] {
-    const auto [steps, plan, online, notes] = engine_->load(folder);
+    const auto [steps, plan, online, notes, microbatches] = engine_->load(folder);
     return Json::array({steps, to_json(plan), online.delay_per_stage, online.damping, online.reach,
-                        online.ramp, notes});
+                        online.ramp, notes, microbatches});
   });
   return {json[0],
           plan_from_json(json[1].get<std::string>()),
           {json[2], json[3], json[4], json[5]},
-          json[6]};
+          json[6],
+          json[7]};
 }
 
 void Pipeline::set_lr(double lr) {

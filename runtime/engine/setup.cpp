@@ -17,11 +17,17 @@ namespace {
 
 constexpr int kDefaultCpuStages = 2;
 constexpr int kDefaultMicrobatches = 4;
+/// In a micro-batch that the user has not asked for. Fewer make batch norm noisy and kernels slow.
+constexpr int kFewestOnlineSamples = 16;
+/// A smaller batch has a smaller learning rate too, and loses more time by a split than it gains
+/// accuracy.
+constexpr int kFewestSamplesToSplit = 64;
 constexpr int kDefaultInterleavedChunks = 2;
 // Far beyond any use. They turn a slip of the finger into a message, not into a hang.
 constexpr int kMostThreads = 4096;
 constexpr int kLongestDelayPerStage = 1024;
 constexpr int kMostReplicas = 4096;
+constexpr int kMostUnlabelled = 65536;
 
 template <class... Arguments>
 void require(bool holds, fmt::format_string<Arguments...> otherwise, Arguments&&... arguments) {
@@ -50,14 +56,16 @@ void require_ranges(const Options& options) {
   require(std::isfinite(options.clip_norm) && options.clip_norm >= 0,
           "the norm to clip to is {}; give a number above 0, or 0 for none", options.clip_norm);
   const OnlineRule& online = options.online;
-  require(online.delay_per_stage >= 1 && online.delay_per_stage <= kLongestDelayPerStage,
-          "the online delay per stage is {}; give 1 to {}", online.delay_per_stage,
-          kLongestDelayPerStage);
+  require(online.delay_per_stage >= 0 && online.delay_per_stage <= kLongestDelayPerStage,
+          "the online delay per stage is {}; give 1 to {}, or 0 for the default",
+          online.delay_per_stage, kLongestDelayPerStage);
   require(online.damping >= 0 && online.damping <= 1,
           "the online damping is {}; give a number from 0 to 1", online.damping);
   require(std::isfinite(online.reach) && online.reach >= 0,
           "the online reach is {}; give a number from 0 up", online.reach);
   require(online.ramp >= 0, "the online ramp is {}; give a number from 0 up", online.ramp);
+  require(options.max_unlabelled >= 0 && options.max_unlabelled <= kMostUnlabelled,
+          "max_unlabelled is {}; give 0 to {}", options.max_unlabelled, kMostUnlabelled);
   validate(options.optimizer);
 }
 
@@ -122,23 +130,30 @@ void require_schedule_fits(const Options& options, const Schedule& schedule, int
   require(&schedule == &kInterleaved || chunks == 1,
           "the schedule '{}' has one chunk a stage, not {}; 'interleaved' can have more",
           schedule.name, chunks);
-  require(schedule.exact || options.microbatches <= 1,
-          "the schedule '{}' takes one micro-batch a step, not {}; '1f1b' takes more",
+  require(schedule.accumulates || options.microbatches <= 1,
+          "the schedule '{}' takes one micro-batch a step, not {}; 'online' and '1f1b' take more",
           schedule.name, options.microbatches);
-  require(schedule.exact || stages == 1 || options.clip_norm == 0,
-          "the schedule '{}' never has the whole model's gradient to clip; '1f1b' has",
+  require(schedule.accumulates || stages == 1 || options.clip_norm == 0,
+          "the schedule '{}' cannot clip by the whole model's gradient; 'online' and '1f1b' can",
           schedule.name);
+  require(options.max_unlabelled == 0 || &schedule == &kOnline,
+          "the schedule '{}' takes no late labels; 'online' does", schedule.name);
+  require(options.max_unlabelled == 0 || (options.loss && options.loss.needs_target()),
+          "max_unlabelled is {}, but there is no loss that takes a target", options.max_unlabelled);
 }
 
 void require_replicas_fit(const Options& options, const Schedule& schedule, int replicas) {
   require(replicas >= 1 && replicas <= kMostReplicas, "replicas is {}; give 1 to {}", replicas,
           kMostReplicas);
-  require(replicas == 1 || schedule.exact,
-          "the schedule '{}' has one replica, not {}; '1f1b' can have more", schedule.name,
+  require(replicas == 1 || schedule.accumulates,
+          "the schedule '{}' has one replica, not {}; 'online' and '1f1b' can have more",
+          schedule.name, replicas);
+  require(replicas == 1 || options.max_unlabelled == 0, "late labels need one replica, not {}",
           replicas);
-  require(replicas <= default_microbatches(options),
+  const int microbatches = microbatches_to_infer(options, replicas);
+  require(replicas <= microbatches,
           "{} replicas cannot share out {} micro-batch(es); give at least {} micro-batches",
-          replicas, default_microbatches(options), replicas);
+          replicas, microbatches, replicas);
 }
 
 }  // namespace
@@ -201,6 +216,9 @@ const char* graph_obstacle_in(const Options& options) {
   if (options.recompute) {
     return "a graph keeps its activations, which recomputation is meant to drop";
   }
+  if (options.max_unlabelled > 0) {
+    return "a pass that waits for its label is not captured";
+  }
   if (options.schedule == kZeroBubble.name) {
     return "a split backward pass is not captured";
   }
@@ -216,12 +234,38 @@ int default_chunks(const Options& options) {
   return options.schedule == kInterleaved.name ? kDefaultInterleavedChunks : 1;
 }
 
-int default_microbatches(const Options& options) {
+int microbatches_for(const Options& options, int stages, int replicas, BatchSize size) {
   if (options.microbatches > 0) {
     return options.microbatches;
   }
   const Schedule& schedule = find_schedule(options.schedule);
-  return schedule.exact && &schedule != &kSequential ? kDefaultMicrobatches : 1;
+  if (&schedule != &kOnline) {
+    return schedule.exact && &schedule != &kSequential ? kDefaultMicrobatches : 1;
+  }
+  const std::int64_t rows = size.rows / replicas;
+  const std::int64_t samples = rows * size.samples_per_row;
+  if (stages == 1 || !options.loss || samples < kFewestSamplesToSplit) {
+    return replicas;
+  }
+  // With more than two a stage, the delay that they save hardly shows.
+  const std::int64_t most = std::min(rows, std::int64_t{2} * stages);
+  return replicas * static_cast<int>(std::min(samples / kFewestOnlineSamples, most));
+}
+
+bool takes_trial_steps(const Options& options) {
+  const OnlineRule usual;
+  return options.schedule == kOnline.name && options.online.damping == usual.damping &&
+         options.online.reach == usual.reach &&
+         !std::holds_alternative<CustomOptimizer>(options.optimizer);
+}
+
+Topology topology_of(const Options& options, const Setup& setup) {
+  return {.stages = setup.stages(),
+          .chunks_per_stage = setup.chunks_per_stage,
+          .clips = options.clip_norm > 0,
+          .delay_per_stage = options.online.delay_per_stage,
+          .replicas = setup.replicas,
+          .max_unlabelled = options.max_unlabelled};
 }
 
 Setup resolve(const Options& options, const Plan& plan, int layers, const Backend& backend) {
@@ -247,7 +291,8 @@ Setup resolve(const Options& options, const Plan& plan, int layers, const Backen
   Setup setup{world == nullptr ? seat_in_one_process(stages * replicas, devices, options.threads)
                                : seat_across(world->roster(), stages * replicas, devices,
                                              !names_gpus, options.threads)};
-  setup.schedule = stages == 1 && !schedule.exact ? &kSequential : &schedule;
+  const bool is_plain_loop = stages == 1 && !schedule.exact && options.max_unlabelled == 0;
+  setup.schedule = is_plain_loop ? &kSequential : &schedule;
   setup.replicas = replicas;
   setup.chunks_per_stage = plan.chunks;
   setup.trained_by = options.loss ? setup.schedule : nullptr;
@@ -256,10 +301,8 @@ Setup resolve(const Options& options, const Plan& plan, int layers, const Backen
       options.link == Link::automatic || !std::ranges::all_of(setup.devices, &at::Device::is_cpu),
       "a link of NCCL or peer copies needs GPUs, but all stages are on the CPU; leave it out");
 
-  setup.microbatches = default_microbatches(options);
   // The first stage runs ahead of the last by its delay, plus a batch a stage to absorb jitter.
-  const Topology topology{.stages = stages, .delay_per_stage = options.online.delay_per_stage};
-  const int lead = std::max(setup.schedule->delay(topology, 0), stages);
+  const int lead = std::max(setup.schedule->delay(topology_of(options, setup), 0, 1), stages);
   setup.max_in_flight = options.max_in_flight > 0 ? options.max_in_flight : lead + stages + 2;
   return setup;
 }

@@ -18,7 +18,6 @@ struct Setup : Seating {
   const Schedule* schedule = nullptr;
   int replicas = 1;
   int chunks_per_stage = 1;
-  int microbatches = 1;
   int max_in_flight = 1;
   /// Null without a loss.
   const Schedule* trained_by = nullptr;
@@ -60,8 +59,25 @@ const char* graph_obstacle_in(const Options& options);
 
 /// What `Options::chunks` stands for when there is no plan yet.
 int default_chunks(const Options& options);
-/// What `Options::microbatches` stands for. It never depends on the cut.
-int default_microbatches(const Options& options);
+
+struct BatchSize {
+  std::int64_t rows = 0;
+  /// More than 1 in a batch of token sequences that has a label for each token.
+  std::int64_t samples_per_row = 1;
+};
+
+/// What `Options::microbatches` stands for in a training batch of that size. It depends on the
+/// stages only under "online".
+int microbatches_for(const Options& options, int stages, int replicas, BatchSize size);
+/// Likewise in a batch that is only predicted.
+inline int microbatches_to_infer(const Options& options, int replicas) {
+  return microbatches_for(options, 1, replicas, {replicas});
+}
+/// Whether "online" predicts an update by running the optimizer on part of its gradient.
+bool takes_trial_steps(const Options& options);
+
+/// Without its ties, which follow from the cut.
+Topology topology_of(const Options& options, const Setup& setup);
 
 /// The plan's balance may still be empty. Throws InvalidArgument for options that are out of range
 /// or do not go together; the message says what would.

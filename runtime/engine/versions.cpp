@@ -7,10 +7,14 @@
 #include <ATen/ops/empty_like.h>
 #include <fmt/format.h>
 
+#include <algorithm>
+
 namespace millrace {
 
-Versions::Versions(std::vector<NamedTensor> weights, bool delayed, double lookahead)
-    : weights_(std::move(weights)), delayed_(delayed && !weights_.empty()), lookahead_(lookahead) {
+Versions::Versions(std::vector<NamedTensor> weights, std::size_t borrowed, const Rule& rule)
+    : weights_(std::move(weights)),
+      borrowed_before_(borrowed),
+      rule_(weights_.empty() ? Rule() : rule) {
   for (const auto& [name, weight] : weights_) {
     masters_.push_back(weight.variable_data());
   }
@@ -18,30 +22,78 @@ Versions::Versions(std::vector<NamedTensor> weights, bool delayed, double lookah
 }
 
 void Versions::restart() {
-  current_.reset();
+  plain_.reset();
+  predicted_.reset();
+  is_amended_ = false;
+  std::ranges::for_each(borrowed_before_, &at::Tensor::reset);
   changes_.clear();
   for (const auto& [name, weight] : weights_) {
     changes_.push_back(weight._version());
   }
 }
 
-Versions::Version Versions::current() {
-  // Apart from the pool and this one, it is a batch that holds it.
-  const bool is_taken = reserved_ && current_.use_count() > 2;
-  if ((!current_ || is_taken) && delayed_) {
-    const std::shared_ptr<Tensors> first = unused_version();
-    at::_foreach_copy_(*first, current_ ? *current_ : masters_);
-    current_ = first;
+Versions::Version Versions::current(int pending_updates,
+                                    const std::vector<int>& pending_in_owners) {
+  if (!rule_.always_copies && !(rule_.is_delayed && (pending_updates > 0 || reserved_))) {
+    return nullptr;
   }
-  return current_;
+  const bool predicts = predicted_ && pending_updates > 0;
+  if (predicts) {
+    plain_.reset();
+  }
+  Copy& version = predicts ? predicted_ : plain_;
+  const bool moves = predicts && !is_amended_ && lookahead_for(pending_updates) != lookahead_;
+  const bool changes = !version || moves || pending_in_owners != pending_in_owners_;
+  if (!version || (is_held(version) && (reserved_ || changes))) {
+    version = copy_of(version ? *version : masters_);
+  }
+  if (moves) {
+    extrapolate(pending_updates);
+  }
+  if (changes) {
+    predict_borrowed(*version, pending_in_owners);
+    pending_in_owners_ = pending_in_owners;
+  }
+  return version;
+}
+
+void Versions::amend_prediction(c10::function_ref<void(const Tensors&)> amend) {
+  plain_.reset();
+  if (!predicted_) {
+    predicted_ = copy_of(masters_);
+    lookahead_ = lookahead_for(1);
+  } else if (is_held(predicted_)) {
+    predicted_ = copy_of(*predicted_);
+  }
+  if (lookahead_ != lookahead_for(1)) {
+    extrapolate(1);
+  }
+  amend(*predicted_);
+  is_amended_ = true;
+  pending_in_owners_.clear();
+}
+
+void Versions::extrapolate(int pending_updates) {
+  const double lookahead = lookahead_for(pending_updates);
+  at::_foreach_lerp_(*predicted_, masters_, 1 - lookahead / std::exchange(lookahead_, lookahead));
+}
+
+void Versions::predict_borrowed(const Tensors& version,
+                                const std::vector<int>& pending_in_owners) const {
+  const std::size_t owned = masters_.size() - borrowed_before_.size();
+  for (std::size_t i = 0; i < borrowed_before_.size(); ++i) {
+    version[owned + i].copy_(masters_[owned + i]);
+    if (borrowed_before_[i].defined()) {
+      version[owned + i].lerp_(borrowed_before_[i], -lookahead_for(pending_in_owners[i]));
+    }
+  }
 }
 
 std::vector<Versions::Version> Versions::reserve(int count) {
   reserved_ = true;
   std::vector<Version> versions(count);
-  for (int i = 0; delayed_ && i < count; ++i) {
-    versions[i] = unused_version();
-    at::_foreach_copy_(*versions[i], masters_);
+  for (int i = 0; (rule_.is_delayed || rule_.always_copies) && i < count; ++i) {
+    versions[i] = copy_of(masters_);
   }
   return versions;
 }
@@ -75,38 +127,39 @@ void Versions::keep_layers_changes() {
 }
 
 void Versions::update(c10::function_ref<void()> change_masters) {
-  current_.reset();
-  if (!delayed_ || lookahead_ == 0) {
-    change_masters();
-    return;
+  plain_.reset();
+  predicted_.reset();
+  is_amended_ = false;
+  if (rule_.is_delayed && lookahead_for(1) != 0) {
+    predicted_ = copy_of(masters_);
+    lookahead_ = -1;
   }
-  // The next version holds the previous weights meanwhile, so they need no memory of their own.
-  const std::shared_ptr<Tensors> next = unused_version();
-  at::_foreach_copy_(*next, masters_);
   change_masters();
-  at::_foreach_lerp_(*next, masters_, 1 + lookahead_);
-  current_ = next;
 }
 
-std::shared_ptr<Tensors> Versions::unused_version() {
-  for (const std::shared_ptr<Tensors>& version : pool_) {
-    if (version.use_count() == 1) {
-      return version;
-    }
-  }
-  auto version = std::make_shared<Tensors>();
-  for (const at::Tensor& master : masters_) {
-    version->push_back(at::empty_like(master));
-  }
-  return pool_.emplace_back(std::move(version));
+void Versions::adopt(std::size_t borrowed, const at::Tensor& updated) {
+  const at::Tensor& master = masters_[masters_.size() - borrowed_before_.size() + borrowed];
+  borrowed_before_[borrowed] = master.clone();
+  master.copy_(updated);
+  pending_in_owners_.clear();
 }
 
-double lookahead_for(int delay, double damping) {
+double Versions::lookahead_for(int pending_updates) const {
   double lookahead = 0;
-  for (int update = 0; update < delay; ++update) {
-    lookahead = damping * (1 + lookahead);
+  for (int update = 0; update < pending_updates; ++update) {
+    lookahead = rule_.damping * (1 + lookahead);
   }
-  return lookahead;
+  return rule_.reach * lookahead;
+}
+
+Versions::Copy Versions::copy_of(const Tensors& weights) {
+  const auto unused = std::ranges::find(pool_, 1, &Copy::use_count);
+  Copy copy = unused != pool_.end() ? *unused : pool_.emplace_back(std::make_shared<Tensors>());
+  for (std::size_t i = copy->size(); i < masters_.size(); ++i) {
+    copy->push_back(at::empty_like(masters_[i]));
+  }
+  at::_foreach_copy_(*copy, weights);
+  return copy;
 }
 
 }  // namespace millrace

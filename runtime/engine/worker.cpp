@@ -69,6 +69,9 @@ void Worker::work() {
         for (const EventPtr& event : job->fence) {
           stream_->wait(event);
         }
+        for (Chunk& each : chunks_) {
+          each.begin(*job);
+        }
         const Program& program = (*job->agenda->portions[replica_].round)[stage_];
         for (std::size_t position = 0; position < program.size(); ++position) {
           action = &program[position];

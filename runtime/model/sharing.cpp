@@ -60,10 +60,10 @@ std::vector<Bond> find_bonds(std::span<const Layer> layers, const Schedule* trai
           "tensor in both modules",
           reuse.first->name, reuse.again->name));
     }
-    if (trained_by != nullptr && !trained_by->exact && reuse.first->tensor.requires_grad()) {
+    if (trained_by != nullptr && !trained_by->accumulates && reuse.first->tensor.requires_grad()) {
       bonds.push_back({reuse.first_layer, reuse.layer,
                        fmt::format("'{}' and '{}' are tied, and the schedule '{}' cannot train a "
-                                   "weight in two stages; '1f1b' can",
+                                   "weight in two stages; 'online' and '1f1b' can",
                                    reuse.first->name, reuse.again->name, trained_by->name)});
     }
   }

@@ -21,7 +21,7 @@ struct Bond {
 };
 
 /// Layers that share a buffer are always bound. Those that share a trainable weight are bound if
-/// an asynchronous schedule trains them; `trained_by` is null for inference.
+/// a schedule trains them that does not accumulate; `trained_by` is null for inference.
 ///
 /// Throws InvalidArgument for parameters that share memory without being one tensor.
 std::vector<Bond> find_bonds(std::span<const Layer> layers, const Schedule* trained_by);

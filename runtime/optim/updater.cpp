@@ -4,6 +4,7 @@
 
 #include <ATen/ops/_foreach_add.h>
 #include <ATen/ops/_foreach_addcmul.h>
+#include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_div.h>
 #include <ATen/ops/_foreach_mul.h>
 #include <ATen/ops/_foreach_sqrt.h>
@@ -18,6 +19,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <deque>
 
 namespace millrace {
 namespace {
@@ -195,6 +197,46 @@ void Updater::step(std::span<const at::Tensor> weights, std::span<const at::Tens
         [&](const auto& settings) { this->apply(settings, group, due, lr * group.lr_scale); },
         optimizer_);
   });
+}
+
+void Updater::try_step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                       const at::Tensor& scale, double lr, std::span<const at::Tensor> results) {
+  // In parts of about this many numbers, so that the copies of the state take little memory.
+  constexpr std::int64_t kPartSize = 1 << 22;
+  make_state(weights, gradients);
+  const c10::NoGradGuard no_grad;
+  for (const Group& group : groups_) {
+    const at::Tensor factor = scale.to(group.type);
+    for (auto member = group.members.begin(); member != group.members.end();) {
+      Due part;
+      std::vector<at::Tensor> originals;
+      std::deque<State> states;
+      for (std::int64_t size = 0; member != group.members.end() && size < kPartSize; ++member) {
+        if (gradients[*member].defined()) {
+          originals.push_back(weights[*member]);
+          part.weights.push_back(results[*member]);
+          part.gradients.push_back(gradients[*member]);
+          part.states.push_back(&states.emplace_back(states_[*member]));
+          size += weights[*member].numel();
+        }
+      }
+      if (states.empty()) {
+        break;
+      }
+      for (State& state : states) {
+        for (auto& [key, tensor] : state.tensors) {
+          tensor = tensor.clone();
+        }
+      }
+      at::_foreach_copy_(part.weights, originals);
+      part.gradients = at::_foreach_mul(part.gradients, factor);
+      // Without members, it has Adam advance the copies of the counts.
+      Group apart{.type = group.type, .weight_decay = group.weight_decay, .counts = group.counts};
+      std::visit(
+          [&](const auto& settings) { this->apply(settings, apart, part, lr * group.lr_scale); },
+          optimizer_);
+    }
+  }
 }
 
 bool Updater::takes_rate_as_tensor() const {

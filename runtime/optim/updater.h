@@ -25,6 +25,10 @@ class Updater {
 
   /// Both lists go by the parameters. One whose gradient is undefined is left alone altogether.
   void step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients, double lr);
+  /// Writes to `results` what `step` would make of the weights, with the gradients times `scale`.
+  /// It changes nothing else. Not for a CustomOptimizer, which may keep state of its own.
+  void try_step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                const at::Tensor& scale, double lr, std::span<const at::Tensor> results);
 
   // For a graph, in which neither the rate nor anything else may come from the host.
   /// Not a user's own rule, nor float64, which the float32 rate would spoil.

@@ -40,6 +40,7 @@ void visit_plain_options(AnyOptions& options, Visit visit) {
   visit("replicas", options.replicas);
   visit("auto_replicas", options.auto_replicas);
   visit("keep_outputs", options.keep_outputs);
+  visit("max_unlabelled", options.max_unlabelled);
 }
 
 template <class Rule>

@@ -111,7 +111,7 @@ void Follower::take_net(const Letter& order) {
 
 void Follower::start(const Letter& order) {
   const std::shared_ptr<Job> job = job_from(order.text.at("job"));
-  job->agenda = crew_.agenda_for(job->call, job->batch);
+  job->agenda = crew_.agenda_for(job->call);
   const auto admit = [&](const Json& entry, int chunk, bool channels_last) {
     const Message message = enclosed_message(entry.at(2), order);
     const bool stays_on_host = blueprint_.setup.devices.front().is_cpu();

@@ -11,8 +11,9 @@ auto tie_message(auto& message) {
 
 auto tie_job(auto& job) {
   return std::tie(job.kind, job.call.kind, job.call.microbatches, job.call.first_replica_only,
-                  job.serial, job.batch, job.index, job.seed, job.step, job.first_batch, job.lr,
-                  job.has_loss, job.wants_result, job.wants_outputs, job.shares);
+                  job.call.labelled, job.serial, job.batch, job.index, job.seed, job.step,
+                  job.first_batch, job.lr, job.has_loss, job.wants_result, job.wants_outputs,
+                  job.shares);
 }
 
 auto tie_counters(auto& stats) {

@@ -67,7 +67,8 @@ const char* name_of(Op op) {
   constexpr std::array kNames{"forward",    "backward", "backward_input", "backward_weights",
                               "update",     "infer",    "exchange",       "discard",
                               "share_tied", "gather",   "clip",           "adopt_tied",
-                              "reduce"};
+                              "reduce",     "relay",    "pass_norm",      "loss",
+                              "forget"};
   return kNames.at(static_cast<std::size_t>(op));
 }
 

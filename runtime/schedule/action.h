@@ -30,6 +30,8 @@ struct MessageId {
   int to = 0;
   std::int64_t batch = 0;
   int microbatch = 0;
+  /// Of tied weights or their gradients: an index into `Topology::ties`.
+  int tie = 0;
 
   auto operator<=>(const MessageId&) const = default;
 };
@@ -57,6 +59,10 @@ enum class Op : std::uint8_t {
   clip,        ///< scales the gradients by the total norm
   adopt_tied,  ///< takes the owners' new weights
   reduce,      ///< adds up the gradients of all of a stage's chunks with its replicas
+  relay,       ///< passes `in` on as `out`
+  pass_norm,   ///< takes the squared norm of the earlier chunks, and passes it on with its own
+  loss,        ///< of a forward pass whose target has come late
+  forget,      ///< frees the activations of a forward pass whose target has not come
 };
 
 /// Except for an exchange, an action waits for and consumes `in`, and produces `out`. A message
@@ -88,8 +94,10 @@ struct Topology {
   std::vector<Tie> ties{};
   bool clips = false;
   /// See OnlineRule.
-  int delay_per_stage = 2;
+  int delay_per_stage = 0;
   int replicas = 1;
+  /// See Options.
+  int max_unlabelled = 0;
 
   [[nodiscard]] int chunks() const { return stages * chunks_per_stage; }
   [[nodiscard]] int stage_of(int chunk) const { return chunk % stages; }

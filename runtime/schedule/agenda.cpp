@@ -2,6 +2,7 @@
 
 #include <algorithm>
 #include <map>
+#include <utility>
 
 #include "runtime/schedule/exchanges.h"
 
@@ -62,23 +63,33 @@ int peer_of(const Topology& topology, const Action& exchange) {
 }
 
 Agenda agenda_of(const Schedule& schedule, const Topology& topology, const Call& call,
-                 std::int64_t batches) {
-  const auto round_of = [&](int microbatches) {
-    if (call.kind == Call::Kind::drain) {
-      return schedule.drain(topology, batches);
+                 const Agenda* previous) {
+  const auto round_of = [&](Portion& portion) {
+    if (call.kind == Call::Kind::infer) {
+      return inference_round(topology, portion.count);
     }
-    return call.kind == Call::Kind::train ? schedule.train(topology, batches, microbatches)
-                                          : inference_round(topology, microbatches);
+    if (call.kind == Call::Kind::drain) {
+      return schedule.drain(topology, std::exchange(portion.history, {}));
+    }
+    return schedule.train(topology, portion.history);
   };
   const int all = call.kind == Call::Kind::drain ? 0 : call.microbatches;
   const int busy = call.first_replica_only ? 1 : topology.replicas;
   Agenda agenda;
   for (int replica = 0, first = 0; replica < topology.replicas; ++replica) {
     const int count = replica < busy ? all / busy + (replica < all % busy ? 1 : 0) : 0;
-    const bool repeats = replica > 0 && agenda.portions.back().count == count;
-    agenda.portions.push_back(
-        {repeats ? agenda.portions.back().round : std::make_shared<const Round>(round_of(count)),
-         first, count});
+    Portion portion{.round = nullptr, .first = first, .count = count};
+    if (previous != nullptr) {
+      portion.history = previous->portions[replica].history;
+    }
+    if (call.kind != Call::Kind::infer && call.kind != Call::Kind::drain) {
+      portion.history.add(topology, call, count);
+    }
+    const bool repeats = schedule.exact && call.kind != Call::Kind::drain && replica > 0 &&
+                         agenda.portions.back().count == count;
+    portion.round =
+        repeats ? agenda.portions.back().round : std::make_shared<const Round>(round_of(portion));
+    agenda.portions.push_back(std::move(portion));
     first += count;
   }
   return agenda;

@@ -8,23 +8,13 @@
 
 namespace millrace {
 
-/// One call of a pipeline's user.
-struct Call {
-  enum class Kind : std::uint8_t { train, infer, drain };
-
-  Kind kind{};
-  int microbatches = 1;
-  /// Leaves the other replicas idle.
-  bool first_replica_only = false;
-
-  auto operator<=>(const Call&) const = default;
-};
-
 /// One replica's part in a call: some consecutive micro-batches, which its round counts from 0.
 struct Portion {
   std::shared_ptr<const Round> round;
   int first = 0;
   int count = 0;
+  /// Up to and including the call.
+  History history{};
 };
 
 /// An exchange, by the action of one of its ends, or a reduction, by that of the first replica.
@@ -49,9 +39,9 @@ inline bool is_transfer(const Action& action) {
 /// The stage at the other end.
 int peer_of(const Topology& topology, const Action& exchange);
 
-/// Without the transfers. `batches` have been trained on since the last drain.
+/// Without the transfers. `previous` is that of the latest call that did not just infer, if any.
 Agenda agenda_of(const Schedule& schedule, const Topology& topology, const Call& call,
-                 std::int64_t batches);
+                 const Agenda* previous);
 
 /// The transfers, in an order that every stage's own agrees with, and about as they will come up.
 /// If all threads that issue some keep to it, the earliest open one has all its ends waiting for

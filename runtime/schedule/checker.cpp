@@ -36,16 +36,27 @@ class Checker {
         held_(topology.stages),
         updates_(topology.chunks()) {}
 
-  void begin(Call::Kind kind, std::int64_t batch, const Portion& portion) {
+  void begin(Call::Kind kind, const Portion& portion) {
     round_ = portion.round.get();
     next_.assign(topology_.stages, 0);
-    microbatches_ = portion.count;
-    for (int microbatch = 0; microbatch < microbatches_; ++microbatch) {
-      arrived_.insert(activation_for({0, batch, microbatch}));
+    const bool trains = kind != Call::Kind::infer && kind != Call::Kind::drain;
+    const std::int64_t batch = trains ? portion.history.batch() : 0;
+    if (trains) {
+      microbatches_ = schedule_.exact ? portion.count : portion.history.first_microbatches();
+    }
+    for (int microbatch = 0; microbatch < portion.count; ++microbatch) {
+      if (kind != Call::Kind::label) {
+        arrived_.insert(activation_for({0, batch, microbatch}));
+      }
       arrived_.insert(target_for({topology_.chunks() - 1, batch, microbatch}));
     }
-    for (int chunk = 0; kind == Call::Kind::train && chunk < topology_.chunks(); ++chunk) {
-      backwards_due_[{chunk, batch}] = microbatches_;
+    for (int chunk = 0; trains && kind != Call::Kind::unlabelled && chunk < topology_.chunks();
+         ++chunk) {
+      backwards_due_[{chunk, batch}] = portion.count;
+      if (const auto held = held_[topology_.stage_of(chunk)].find({chunk, batch});
+          kind == Call::Kind::label && held != held_[topology_.stage_of(chunk)].end()) {
+        held->second.updates_before = updates_[chunk];
+      }
     }
   }
 
@@ -66,7 +77,10 @@ class Checker {
   void reduce(int stage, const Action& action) {
     const Action* own = advance(stage);
     require(own != nullptr && own->op == Op::reduce, action, "deadlock");
-    require(held_[stage].empty(), action, "comes before a backward pass");
+    require(
+        std::ranges::none_of(held_[stage],
+                             [&](const auto& held) { return held.first.batch == own->work.batch; }),
+        action, "comes before a backward pass");
     ++next_[stage];
   }
 
@@ -146,6 +160,8 @@ class Checker {
     } else if (action.op == Op::backward || action.op == Op::backward_input ||
                action.op == Op::backward_weights) {
       backward(stage, action);
+    } else if (action.op == Op::forget) {
+      require(held.erase(action.work) == 1, action, "has no activations");
     } else if (action.op == Op::update) {
       const auto due = backwards_due_.extract({chunk, action.work.batch});
       require(due && due.mapped() == 0, action, "does not follow all of its backward passes");
@@ -160,8 +176,9 @@ class Checker {
     Held& held = found->second;
     require(held.input_half_done == (action.op == Op::backward_weights), action,
             "is out of order with its other half");
-    require(updates_[work.chunk] - held.updates_before <= schedule_.delay(topology_, stage), action,
-            "is delayed more than stated");
+    require(updates_[work.chunk] - held.updates_before <=
+                schedule_.delay(topology_, stage, microbatches_),
+            action, "is delayed more than stated");
     if (action.op == Op::backward_input) {
       held.input_half_done = true;
     } else {
@@ -179,6 +196,11 @@ class Checker {
     if (!backwards_due_.empty()) {
       require(false, {.op = Op::update, .work = backwards_due_.begin()->first}, "is missing");
     }
+    for (const std::map<Work, Held>& held : held_) {
+      if (!held.empty()) {
+        require(false, {.op = Op::forward, .work = held.begin()->first}, "is left behind");
+      }
+    }
   }
 
   const Schedule& schedule_;
@@ -195,10 +217,10 @@ class Checker {
   std::vector<int> updates_;
 };
 
-void play(const Agenda& agenda, Call::Kind kind, std::int64_t batch, bool leaves_nothing,
+void play(const Agenda& agenda, Call::Kind kind, bool leaves_nothing,
           std::deque<Checker>& replicas) {
   for (std::size_t replica = 0; replica < replicas.size(); ++replica) {
-    replicas[replica].begin(kind, batch, agenda.portions[replica]);
+    replicas[replica].begin(kind, agenda.portions[replica]);
   }
   for (const auto& [replica, stage, action] : agenda.transfers) {
     if (action->op == Op::exchange) {
@@ -225,14 +247,14 @@ std::optional<std::string> check(const Schedule& schedule, const Topology& topol
   std::vector<Call> all(calls.begin(), calls.end());
   all.push_back({Call::Kind::drain});
   try {
-    std::int64_t batches = 0;
+    std::optional<Agenda> previous;
     for (const Call& call : all) {
-      Agenda agenda = agenda_of(schedule, topology, call, batches);
+      Agenda agenda = agenda_of(schedule, topology, call, previous ? &*previous : nullptr);
       agenda.transfers = order_transfers(topology, agenda.portions);
-      const bool trains = call.kind == Call::Kind::train;
-      const bool drains = call.kind == Call::Kind::drain;
-      play(agenda, call.kind, trains ? batches : 0, schedule.exact || drains, replicas);
-      batches = drains ? 0 : batches + (trains ? 1 : 0);
+      play(agenda, call.kind, schedule.exact || call.kind == Call::Kind::drain, replicas);
+      if (call.kind != Call::Kind::infer) {
+        previous = std::move(agenda);
+      }
     }
   } catch (const Violation& violation) {
     return violation.what();

@@ -15,6 +15,7 @@ namespace millrace {
 ///   there.
 /// - A message is made before it is sent, and received before it is used.
 /// - Each chunk runs each micro-batch forward once and backward once, and updates once a batch.
+///   An unlabelled batch may be forgotten instead.
 /// - The activations and the delay stay within what the schedule states.
 /// - A drain, and each round of an exact schedule, leaves nothing behind.
 std::optional<std::string> check(const Schedule& schedule, const Topology& topology,

@@ -40,11 +40,12 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
 
   const int chunks = topology.chunks();
   std::vector<Ending> endings(chunks);
-  for (const auto [owner, borrower] : topology.ties) {
+  for (int tie = 0; tie < std::ssize(topology.ties); ++tie) {
+    const auto [owner, borrower] = topology.ties[tie];
     connect(endings[borrower].share, endings[owner].gather,
-            {Cargo::tied_gradients, borrower, owner, batch});
+            {Cargo::tied_gradients, borrower, owner, batch, 0, tie});
     connect(endings[owner].update, endings[borrower].adopt,
-            {Cargo::tied_weights, owner, borrower, batch});
+            {Cargo::tied_weights, owner, borrower, batch, 0, tie});
   }
   // The norm follows the links that exist anyway, and in the direction in which chunks finish.
   for (int chunk = 1; topology.clips && chunk < chunks; ++chunk) {

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "runtime/schedule/action.h"
+#include "runtime/schedule/history.h"
 
 namespace millrace {
 
@@ -15,8 +15,8 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
 
 /// `flush` as a Schedule's `train`.
 template <Passes passes>
-Round flushing(const Topology& topology, std::int64_t batch, int microbatches) {
-  return flush(passes, topology, batch, microbatches);
+Round flushing(const Topology& topology, const History& history) {
+  return flush(passes, topology, history.batch(), history.microbatches());
 }
 
 }  // namespace millrace

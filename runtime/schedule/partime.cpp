@@ -14,8 +14,20 @@ namespace {
 
 constexpr std::int64_t kGradientAge = 2;
 
-Round train(const Topology& topology, std::int64_t k, int /*microbatches*/) {
-  const auto learn = [&](int stage, Program& program) {
+/// `k` may be the tick after the last batch.
+Round partime_round(const Topology& topology, const History& history, std::int64_t k,
+                    std::function<void(int stage, Program&)> learn) {
+  const auto upstream = [k](int stage) {
+    return k > 0 ? std::vector{gradient_for({stage - 1, k - 1})} : std::vector<MessageId>();
+  };
+  Round round(topology.stages);
+  add_tick(round, topology, history.at(k), {upstream, std::move(learn)});
+  return round;
+}
+
+Round train(const Topology& topology, const History& history) {
+  const std::int64_t k = history.batch();
+  return partime_round(topology, history, k, [&](int stage, Program& program) {
     Action backward = backward_action(topology, {stage, k});
     if (k < kGradientAge) {
       backward.in.clear();
@@ -24,20 +36,19 @@ Round train(const Topology& topology, std::int64_t k, int /*microbatches*/) {
     }
     program.push_back(std::move(backward));
     program.push_back({.op = Op::update, .work = {stage, k}});
-  };
-  return relay_round(topology, k, k + 1, {[&](int) { return k - 1; }, learn});
+  });
 }
 
-Round drain(const Topology& topology, std::int64_t batches) {
-  const auto discard = [&](int stage, Program& program) {
+Round drain(const Topology& topology, const History& history) {
+  const std::int64_t batches = history.batches();
+  return partime_round(topology, history, batches, [&](int stage, Program& program) {
     if (topology.is_last(stage)) {
       return;
     }
     for (std::int64_t k = std::max<std::int64_t>(0, batches - kGradientAge); k < batches; ++k) {
       program.push_back({.op = Op::discard, .work = {stage, k}, .in = {gradient_for({stage, k})}});
     }
-  };
-  return relay_round(topology, batches, batches, {[&](int) { return batches - 1; }, discard});
+  });
 }
 
 }  // namespace
@@ -45,6 +56,7 @@ Round drain(const Topology& topology, std::int64_t batches) {
 constinit const Schedule kPartime{
     .name = "partime",
     .exact = false,
+    .accumulates = false,
     .train = train,
     .drain = drain,
     .activations = [](const Topology&, int, int) { return 1; },

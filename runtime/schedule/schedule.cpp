@@ -27,6 +27,16 @@ const Schedule& find_schedule(std::string_view name) {
   throw InvalidArgument(fmt::format("there is no schedule '{}'; choose one of {}", name, names));
 }
 
+Round rounds_of(const Schedule& schedule, const Topology& topology, int batches, int microbatches) {
+  Round rounds(topology.stages);
+  History history;
+  while (history.batches() < batches) {
+    history.add(topology, {Call::Kind::train, microbatches * topology.replicas}, microbatches);
+    append(rounds, schedule.train(topology, history));
+  }
+  return rounds;
+}
+
 Round inference_round(const Topology& topology, int microbatches) {
   Round round(topology.stages);
   for (int chunk = 0; chunk < topology.chunks(); ++chunk) {

@@ -146,7 +146,7 @@ TEST_F(OutFolder, AnyFileOfARunNeedsOverwrite) {
 }
 
 TEST_F(OutFolder, OverwriteRemovesOnlyTheEarlierRun) {
-  write("out/summary.json", to_json(Comparison{.schedules = {"sequential", "online", ".."}}));
+  write("out/summary.json", to_json(Comparison{.folders = {"sequential", "online", ".."}}));
   const std::vector ours{write("out/sequential/metrics.csv", ""), write("out/online/plan.json", ""),
                          folder / "out/sequential", folder / "out/summary.json"};
   const fs::path init = write("out/online/model.safetensors", "");
@@ -163,7 +163,7 @@ TEST_F(OutFolder, OverwriteRemovesOnlyTheEarlierRun) {
 }
 
 TEST_F(OutFolder, HasOneWriterAtATime) {
-  write("summary.json", to_json(Comparison{.schedules = {"sequential", "online"}}));
+  write("summary.json", to_json(Comparison{.folders = {"sequential", "online"}}));
   write("online/plan.json", "");
   const Config whole{.out = folder, .overwrite = true};
   const Config part{.out = folder / "online/", .overwrite = true};

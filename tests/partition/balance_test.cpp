@@ -87,7 +87,7 @@ TEST(Balance, KeepsTiedLayersTogetherOrRefusesBeforeProfiling) {
     return x;
   };
   const Net net = Net().linear(kWidth, kWidth).map(count).again(0).linear(kWidth, kClasses);
-  EXPECT_THAT([&] { balance(net, vector_batch(4), in_stages(3)); },
+  EXPECT_THAT([&] { balance(net, vector_batch(4), in_stages(3, "pipedream")); },
               throws<InvalidArgument>("'1f1b' can"));
   EXPECT_THAT([&] { balance(net, vector_batch(4), in_stages(5, "1f1b")); },
               throws<InvalidArgument>("at most 4 stages"));

@@ -28,9 +28,9 @@ TEST(Events, AStepMayNeedMoreThan32Bits) {
 }
 
 TEST(Events, WhatWasNotMeasuredIsLeftOut) {
-  EXPECT_THAT(event_records({}), Not(HasSubstr("/train")));
-  EXPECT_THAT(event_records({}), Not(HasSubstr("samples_per_second")));
-  const std::string full = event_records({.seconds = 1, .train = Score{1, 1}});
+  EXPECT_THAT(event_records(Metrics()), Not(HasSubstr("/train")));
+  EXPECT_THAT(event_records(Metrics()), Not(HasSubstr("samples_per_second")));
+  const std::string full = event_records(Metrics{.seconds = 1, .train = Score{1, 1}});
   EXPECT_THAT(full, HasSubstr("accuracy/train"));
   EXPECT_THAT(full, HasSubstr("samples_per_second"));
 }

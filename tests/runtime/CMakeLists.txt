@@ -9,9 +9,11 @@ millrace_add_tests(millrace-runtime-tests
     gpu_costs_test.cpp
     graphs_test.cpp
     kernels_test.cpp
+    late_labels_test.cpp
     launch_test.cpp
     memory_test.cpp
     modules_test.cpp
+    online_test.cpp
     pipeline_test.cpp
     plan_test.cpp
     property_test.cpp
@@ -24,9 +26,10 @@ millrace_add_tests(millrace-runtime-tests
   EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
 
-set(across_processes Ranks.* */Replicas.* *Crossing.* Property.* */Rule.HoldsAtEveryCut*
-  */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch* */Rule.HoldsWithEachStageFrozen*
-  */Accumulation.Clips* */Accumulation.SumsATied* */Accumulation.TrainsOneModule*)
+set(across_processes Ranks.* */Replicas.* *Crossing.* Property.* Online.* LateLabels.*
+  */Rule.HoldsAtEveryCut* */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch*
+  */Rule.HoldsWithEachStageFrozen* */Accumulation.Clips* */Accumulation.SumsATied*
+  */Accumulation.TrainsOneModule*)
 list(JOIN across_processes : across_processes)
 millrace_add_test_run(runtime-tests-in-three-processes millrace-runtime-tests "${across_processes}")
 set_tests_properties(runtime-tests-in-three-processes PROPERTIES

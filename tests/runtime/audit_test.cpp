@@ -111,11 +111,12 @@ TEST_P(Ordering, IsCleanOnEveryLink) {
 }
 
 TEST_P(Ordering, IsCleanWithTiesClippingRecomputationAndSkipping) {
-  const bool exact = std::ranges::count(kSynchronous, GetParam()) > 0;
+  const bool accumulates = std::ranges::count(kAccumulating, GetParam()) > 0;
   options_.recompute = true;
   options_.on_nonfinite = OnNonFinite::skip;
-  options_.clip_norm = exact ? 0.1 : 0;
-  if (exact) {
+  options_.clip_norm = accumulates ? 0.1 : 0;
+  if (accumulates) {
+    options_.microbatches = 2;
     expect_clean_everywhere(tied_net, batches(std::vector(9, 2), token_batch));
   } else {
     expect_clean_everywhere([] { return conv_net(); }, image_batches(std::vector(9, 2)));

@@ -28,10 +28,12 @@ TEST(Refusals, NameTheOptionAndWhatWouldWork) {
       {{.devices = {"gpu"}}, "'gpu' is no device"},
       {{.devices = {"cuda:-1"}}, "is no device"},
       {{.balance = {3, 2}}, "differs from the plan's"},
-      {{.microbatches = 2}, "'1f1b' takes more"},
+      {{.schedule = "pipedream", .microbatches = 2}, "'online' and '1f1b' take more"},
       {{.chunks = 2}, "chunks is 2"},
-      {{.clip_norm = 1}, "'1f1b' has"},
-      {{.online = {.delay_per_stage = 0}}, "delay"},
+      {{.schedule = "partime", .clip_norm = 1}, "'online' and '1f1b' can"},
+      {{.schedule = "1f1b", .max_unlabelled = 1}, "'online' does"},
+      {{.max_unlabelled = -1}, "max_unlabelled is -1"},
+      {{.online = {.delay_per_stage = -1}}, "delay"},
       {{.online = {.damping = NAN}}, "damping"},
       {{.online = {.reach = -1}}, "reach"},
       {{.online = {.ramp = -1}}, "ramp"},
@@ -60,7 +62,8 @@ TEST(Refusals, NameWhatIsWrongWithThePlanOrTheModel) {
 }
 
 using AsynchronousTies = PerSchedule;
-INSTANTIATE_TEST_SUITE_P(All, AsynchronousTies, testing::ValuesIn(kAsynchronous), name_of_schedule);
+INSTANTIATE_TEST_SUITE_P(All, AsynchronousTies, testing::Values("pipedream", "partime"),
+                         name_of_schedule);
 
 TEST_P(AsynchronousTies, AreRefusedAcrossACutUnlessFrozen) {
   EXPECT_THAT(refusal(tied_net(), {{3, 3}}, options_),

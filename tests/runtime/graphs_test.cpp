@@ -107,8 +107,8 @@ INSTANTIATE_TEST_SUITE_P(All, GraphedCrossing, testing::Values("online", "1f1b",
 
 TEST_P(GraphedCrossing, ReplicasAndProcessesReplayGraphsCapturedOnce) {
   options_.devices = {"cuda"};
-  options_.replicas = GetParam() == "online" ? 1 : 2;
-  options_.microbatches = GetParam() == "online" ? 1 : 5;
+  options_.replicas = 2;
+  options_.microbatches = 5;
   const auto make = [] { return conv_net().dropout(0.2).linear(kClasses, kClasses); };
   const std::vector<Batch> stream = image_batches({10, 10, 10, 10, 10, 10});
   Plan plan = plan_for(options_, {3, 3, 3, 3});
@@ -126,9 +126,8 @@ TEST_P(GraphedCrossing, ReplicasAndProcessesReplayGraphsCapturedOnce) {
         states.at(graphs ? 1 : 0) = engine.weights();
         for (const StageStats& stage : engine.stats().stages) {
           EXPECT_EQ(stage.captures, graphs ? 1 : 0);
-          // Both passes of the first replica's micro-batches, in each chunk.
-          const int each = GetParam() == "online" ? 1 : 3;
-          EXPECT_EQ(stage.replays, graphs ? 3 * 6 * 2 * each * plan.chunks : 0)
+          // Both passes of the first replica's three micro-batches, in each chunk.
+          EXPECT_EQ(stage.replays, graphs ? 3 * 6 * 2 * 3 * plan.chunks : 0)
               << stage.graph_obstacle;
         }
       });
@@ -231,6 +230,30 @@ TEST(GraphedUpdates, MoveEveryParameterAtEachBatchsOwnRate) {
     const State after = run_on_gpus(make(), options, true, stream).state;
     for (const auto& [name, before] : make().state()) {
       EXPECT_FALSE(near(after.at(name), before, 1e-4)) << name;
+    }
+  }
+}
+
+TEST(GraphedPipelines, ReplayEveryMicroBatchUnderOnlineWithTiesAndClipping) {
+  Options options = options_for("online");
+  options.clip_norm = 0.1;
+  // The last layer but one borrows too, and so needs versions of that weight.
+  const auto make = [] {
+    return Net().linear(kWidth, kWidth).tanh().again(0).tanh().again(0).linear(kWidth, kClasses);
+  };
+  for (const auto& [microbatches, rule] : {std::pair{1, options.online},
+                                           {2, options.online},
+                                           {4, options.online},
+                                           {8, options.online},
+                                           {4, OnlineRule()},
+                                           {8, OnlineRule()}}) {
+    options.microbatches = microbatches;
+    options.online = rule;
+    for (const StageStats& stage :
+         expect_no_difference(make, options, vector_batches(std::vector(8, 8)))) {
+      // A stage that owns no float64 weight replays its updates too.
+      const int passes = 2 * 8 * 2 * microbatches;
+      EXPECT_THAT(stage.replays, testing::AnyOf(passes, passes + 2 * 8)) << stage.graph_obstacle;
     }
   }
 }

@@ -70,19 +70,23 @@ TEST(Property, EveryScheduleFollowsItsRule) {
     Dice dice(-1 - seed);
     Options options = options_for(kPipelined[dice.between(0, 6)]);
     const bool exact = std::ranges::count(kSynchronous, options.schedule) > 0;
-    const auto make = [=] { return random_net(seed, exact); };
+    const bool accumulates = std::ranges::count(kAccumulating, options.schedule) > 0;
+    const auto make = [=] { return random_net(seed, accumulates); };
     const int layers = make().size();
 
     options.optimizer =
         SGD{.lr = 0.02, .momentum = 0.45 * dice.between(0, 2), .weight_decay = 0.01};
     options.chunks = options.schedule == "interleaved" ? dice.between(1, 3) : 1;
-    options.microbatches = exact ? dice.between(1, 7) : 1;
-    options.clip_norm = exact && dice.one_in(3) ? 0.5 : 0;
+    options.microbatches = accumulates ? dice.between(1, 7) : 1;
+    options.clip_norm = accumulates && dice.one_in(3) ? 0.5 : 0;
     options.recompute = dice.one_in(3);
     options.on_nonfinite = dice.one_in(4) ? OnNonFinite::skip : OnNonFinite::stop;
     options.max_in_flight = dice.between(0, 3);
-    options.online = {dice.between(1, 3), 0.25 * dice.between(0, 4), 0.5 * dice.between(0, 4),
+    options.online = {dice.between(0, 3), 0.25 * dice.between(0, 4), 0.5 * dice.between(0, 4),
                       dice.between(0, 2)};
+    if (seed % 2 == 0) {
+      options.online = {.delay_per_stage = seed % 4 / 2, .ramp = options.online.ramp};
+    }
     const int stages = dice.between(1, std::min(6, layers / options.chunks));
 
     const int usual_rows = dice.between(1, 9);

@@ -261,8 +261,7 @@ TEST_F(Ranks, SurviveWritingToAConnectionThatHasClosed) {
 
 /// Those of this process, as the audit notes them.
 std::vector<Audit::Crossing> crossings_of(const Setup& setup, const Topology& topology,
-                                          const Call& call, std::int64_t batches) {
-  const Agenda agenda = agenda_of(*setup.schedule, topology, call, batches);
+                                          const Agenda& agenda) {
   std::vector<Audit::Crossing> crossings;
   for (const auto& [replica, stage, action] : order_transfers(topology, agenda.portions)) {
     std::set<int> ranks{setup.ranks[setup.worker_of(replica, stage)]};
@@ -292,10 +291,10 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
   const std::vector<Batch> stream = vector_batches(std::vector(7, 5));
   for (const std::string& schedule : kPipelined) {
     Options options = options_for(schedule);
-    const bool exact = find_schedule(schedule).exact;
+    const bool accumulates = find_schedule(schedule).accumulates;
     options.devices = {"cuda"};
-    options.replicas = exact ? 2 : 1;
-    options.microbatches = exact ? 5 : 1;
+    options.replicas = accumulates ? 2 : 1;
+    options.microbatches = accumulates ? 5 : 1;
     const Plan plan = plan_for(options, {2, 2, 2, 1});
     const Net net = mlp(4);
     Audit audit({.gpus = 1});
@@ -303,10 +302,13 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
 
     const Blueprint blueprint(flatten(net), plan, options, audit);
     std::vector<Audit::Crossing> expected;
+    Agenda agenda;
     for (int batch = 0; batch <= std::ssize(stream); ++batch) {
       const Call call{batch < std::ssize(stream) ? Call::Kind::train : Call::Kind::drain,
                       options.microbatches};
-      std::ranges::move(crossings_of(blueprint.setup, blueprint.topology, call, batch),
+      agenda = agenda_of(*blueprint.setup.schedule, blueprint.topology, call,
+                         batch == 0 ? nullptr : &agenda);
+      std::ranges::move(crossings_of(blueprint.setup, blueprint.topology, agenda),
                         std::back_inserter(expected));
     }
     const Audit::Counts counts = Audit::take_counts();

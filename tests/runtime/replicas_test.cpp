@@ -178,7 +178,8 @@ TEST(ReplicaRefusals, NameWhatWouldWork) {
   const auto refused = [](const Options& options) {
     return [=] { const Pipeline pipeline(mlp(), {{2, 3}}, options); };
   };
-  EXPECT_THAT(refused({.replicas = 2}), throws<InvalidArgument>("'1f1b' can have more"));
+  EXPECT_THAT(refused({.schedule = "pipedream", .replicas = 2}),
+              throws<InvalidArgument>("'1f1b' can have more"));
   EXPECT_THAT(refused({.schedule = "1f1b", .replicas = 5}),
               throws<InvalidArgument>("at least 5 micro-batches"));
   EXPECT_THAT(refused({.replicas = -1}), throws<InvalidArgument>("replicas is -1"));

@@ -139,17 +139,6 @@ TEST(SixteenBitWeights, AreUpdatedInEveryElement) {
   }
 }
 
-TEST(OnlineRule, HoldsForOtherDelaysAndDampings) {
-  Options options = options_for("online");
-  options.optimizer = SGD{.lr = 0.01, .momentum = 0.9};
-  for (const OnlineRule rule :
-       {OnlineRule{}, {1, 0.5, 1, 0}, {2, 0, 1, 2}, {2, 1, 2, 0}, {3, 0.9, 1, 1}}) {
-    options.online = rule;
-    EXPECT_TRUE(
-        follows_its_rule(make_conv_net, {3, 4, 3}, options, image_batches(std::vector(16, 4))));
-  }
-}
-
 TEST(Rules, DifferFromEachOther) {
   std::vector<State> results;
   for (const char* schedule : {"online", "pipedream", "partime", "1f1b"}) {

@@ -62,9 +62,10 @@ TEST(Checker, PassesEveryScheduleOnRandomTiesAndCalls) {
     for (int trial = 0; trial < 40; ++trial) {
       Topology topology{.stages = 1 + below(6),
                         .chunks_per_stage = schedule == &kInterleaved ? 1 + below(3) : 1,
-                        .clips = schedule->exact && below(2) == 0,
-                        .replicas = schedule->exact ? 1 + below(4) : 1};
-      for (int borrower = 1; schedule->exact && borrower < topology.chunks(); ++borrower) {
+                        .clips = schedule->accumulates && below(2) == 0,
+                        .delay_per_stage = below(3),
+                        .replicas = schedule->accumulates ? 1 + below(4) : 1};
+      for (int borrower = 1; schedule->accumulates && borrower < topology.chunks(); ++borrower) {
         if (below(3) == 0) {
           topology.ties.push_back({below(borrower), borrower});
         }
@@ -72,10 +73,30 @@ TEST(Checker, PassesEveryScheduleOnRandomTiesAndCalls) {
       std::vector<Call> calls(below(12));
       for (Call& call : calls) {
         call = {below(4) > 0 ? Call::Kind::train : static_cast<Call::Kind>(below(3)),
-                schedule->exact ? 1 + below(9) : 1};
+                schedule->accumulates ? 1 + below(9) : 1};
       }
       ASSERT_EQ(check(*schedule, topology, calls), std::nullopt) << schedule->name << " " << trial;
     }
+  }
+}
+
+TEST(Checker, PassesLateLabelsInAnyOrder) {
+  std::mt19937 random(2);
+  for (int trial = 0; trial < 100; ++trial) {
+    Topology topology{.stages = 1 + trial % 5, .clips = trial % 2 == 0, .max_unlabelled = 3};
+    if (topology.stages > 2) {
+      topology.ties.push_back({0, topology.stages - 1});
+    }
+    History history;
+    std::vector<Call> calls;
+    while (calls.size() < 20) {
+      Call call{random() % 4 == 0 ? Call::Kind::train : Call::Kind::unlabelled};
+      if (const auto& waiting = history.unlabelled(); !waiting.empty() && random() % 3 == 0) {
+        call = {.kind = Call::Kind::label, .labelled = waiting[random() % waiting.size()]};
+      }
+      history.add(topology, calls.emplace_back(call), 1);
+    }
+    ASSERT_EQ(check(kOnline, topology, calls), std::nullopt) << trial;
   }
 }
 
@@ -83,8 +104,8 @@ TEST(Checker, PassesEveryScheduleOnRandomTiesAndCalls) {
 template <void (*damage)(Round&)>
 std::optional<std::string> verdict() {
   Schedule broken = kOneFOneB;
-  broken.train = [](const Topology& topology, std::int64_t batch, int microbatches) {
-    Round round = kOneFOneB.train(topology, batch, microbatches);
+  broken.train = [](const Topology& topology, const History& history) {
+    Round round = kOneFOneB.train(topology, history);
     damage(round);
     return round;
   };
@@ -108,9 +129,9 @@ void update_too_early(Round& round) { std::swap(round[0].back(), round[0].end()[
 
 TEST(Checker, FindsReplicasThatWaitForEachOther) {
   Schedule broken = kOneFOneB;
-  broken.train = [](const Topology& topology, std::int64_t batch, int microbatches) {
-    Round round = kOneFOneB.train(topology, batch, microbatches);
-    if (microbatches == 1) {
+  broken.train = [](const Topology& topology, const History& history) {
+    Round round = kOneFOneB.train(topology, history);
+    if (history.microbatches() == 1) {
       std::erase_if(round[1], [](const Action& action) { return action.op == Op::reduce; });
     }
     return round;
@@ -130,15 +151,16 @@ TEST(Checker, NamesWhatIsWrong) {
 
 TEST(Checker, HoldsAScheduleToWhatItStates) {
   const std::vector<Call> calls(8, kTrain);
+  const Topology topology{.stages = 3, .delay_per_stage = 2};
   Schedule claim = kOnline;
   claim.activations = kPipeDream.activations;
-  EXPECT_THAT(check(claim, {.stages = 3}, calls), Optional(HasSubstr("more activations")));
+  EXPECT_THAT(check(claim, topology, calls), Optional(HasSubstr("more activations")));
   claim = kOnline;
   claim.delay = kPipeDream.delay;
-  EXPECT_THAT(check(claim, {.stages = 3}, calls), Optional(HasSubstr("delayed more")));
+  EXPECT_THAT(check(claim, topology, calls), Optional(HasSubstr("delayed more")));
   claim = kPartime;
   claim.drain = kGPipe.drain;
-  EXPECT_THAT(check(claim, {.stages = 3}, calls), Optional(HasSubstr("left behind")));
+  EXPECT_THAT(check(claim, topology, calls), Optional(HasSubstr("left behind")));
 }
 
 // A stage's times for a micro-batch: forward, and the input and weight halves of backward.
@@ -159,7 +181,7 @@ Costs even_costs(const Topology& topology) {
 }
 
 double idle_time(const Schedule& schedule, const Topology& topology, int microbatches) {
-  return simulate(topology, schedule.train(topology, 0, microbatches), even_costs(topology))
+  return simulate(topology, rounds_of(schedule, topology, 1, microbatches), even_costs(topology))
       .idle(0);
 }
 
@@ -182,24 +204,24 @@ TEST(Simulator, ReproducesThePublishedIdleTimes) {
 }
 
 /// The time that 20 more batches add to a long stream, per batch.
-double step_time(const Schedule& schedule, double transfer) {
-  const Topology topology{.stages = 4};
+double step_time(const Schedule& schedule, const Topology& topology, int microbatches,
+                 double transfer) {
   Costs costs = even_costs(topology);
   costs.transfer = [=](const MessageId&) { return transfer; };
   const auto duration = [&](int batches) {
-    Round stream;
-    for (int batch = 0; batch < batches; ++batch) {
-      append(stream, schedule.train(topology, batch, 1));
-    }
-    return simulate(topology, stream, costs).duration;
+    return simulate(topology, rounds_of(schedule, topology, batches, microbatches), costs).duration;
   };
   return (duration(60) - duration(40)) / 20;
 }
 
 TEST(Simulator, ShowsThatOnlyOnlinesSlackHidesTransfers) {
-  EXPECT_DOUBLE_EQ(step_time(kPipeDream, 0), kBoth);
-  EXPECT_DOUBLE_EQ(step_time(kOnline, kBoth / 2), kBoth);
-  EXPECT_GT(step_time(kPipeDream, kBoth / 2), 1.4 * kBoth);
+  EXPECT_DOUBLE_EQ(step_time(kPipeDream, {4}, 1, 0), kBoth);
+  EXPECT_GT(step_time(kPipeDream, {4}, 1, kBoth / 2), 1.4 * kBoth);
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {.stages = 4, .delay_per_stage = 2}, 1, kBoth / 2), kBoth);
+  // By default it has that from two micro-batches a stage on.
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 7, 0), 7 * kBoth);
+  EXPECT_GT(step_time(kOnline, {4}, 7, kBoth / 2), 1.4 * 7 * kBoth);
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 8, kBoth / 2), 8 * kBoth);
 }
 
 TEST(Simulator, RefusesADeadlock) {

@@ -16,6 +16,8 @@ inline constexpr double kExact = 1e-9;
 
 inline const std::vector<std::string> kAsynchronous{"online", "pipedream", "partime"};
 inline const std::vector<std::string> kSynchronous{"gpipe", "1f1b", "interleaved", "zero-bubble"};
+inline const std::vector<std::string> kAccumulating{"online", "gpipe", "1f1b", "interleaved",
+                                                    "zero-bubble"};
 inline const std::vector<std::string> kPipelined{"online", "pipedream",   "partime",    "gpipe",
                                                  "1f1b",   "interleaved", "zero-bubble"};
 

@@ -33,8 +33,9 @@ def test_flags_reach_the_schedules_that_they_suit(compare):
     assert runs["sequential"]["options"]["microbatches"] is None
     assert len(runs["interleaved"]["balance"]) == 6
     assert len({tuple(runs[name]["balance"]) for name in listed if name != "interleaved"}) == 1
-    assert runs["online"]["options"]["clip_norm"] is None
-    assert "(online cannot clip" in run.stdout
+    assert (runs["online"]["options"]["clip_norm"], runs["online"]["microbatches"]) == (0.1, 3)
+    assert runs["pipedream"]["options"]["clip_norm"] is None
+    assert "(pipedream cannot clip" in run.stdout
     assert "(gpipe splits a batch in 3" in run.stdout
     assert "interleaved, 2 stages of 3 chunks, 3 micro-batches" in run.stdout
 
@@ -46,14 +47,15 @@ def test_flags_reach_the_schedules_that_they_suit(compare):
 
 
 def test_a_run_that_diverges_does_not_stop_the_others(compare):
-    # Clipping saves the exact schedules from a rate that ruins `online`.
+    # Clipping saves the exact schedules from a rate that ruins `pipedream`.
     run = compare(
-        "--model lenet --schedule online,1f1b --optimizer sgd --lr 1e6 --clip-norm 1e-8 --steps 30",
+        "--model lenet --schedule pipedream,1f1b --optimizer sgd --lr 1e6 --clip-norm 1e-8 "
+        "--steps 30",
         status=1,
     )
     statuses = [each["status"] for each in run.summary()["runs"]]
     assert statuses == ["completed", "diverged", "completed"]
-    assert "diverged at step" in table_of(run)["online"]
+    assert "diverged at step" in table_of(run)["pipedream"]
     assert table_of(run)["1f1b"].rstrip("*").endswith("x")
 
 

@@ -136,7 +136,7 @@ def test_replicas_get_a_piece_each_and_need_a_pipelined_schedule(train):
     flags = f"{FLAGS} --balance 5,6 --replicas 2"
     assert train(f"{flags} --schedule 1f1b --max-microbatch-size 16").summary()["microbatches"] == 2
     refused = train(f"{flags} --schedule sequential", out="other", status=2)
-    assert "--replicas applies only with --schedule 1f1b" in refused.stderr
+    assert "--replicas applies only with --schedule online or an exact" in refused.stderr
 
 
 def test_the_timing_programs_plan_and_run_on_all_ranks(speedup, balance, start):

@@ -198,19 +198,50 @@ def test_a_comparison_goes_on(compare):
         assert resumed.weights(name).read_bytes() == whole.weights(name).read_bytes()
 
 
-def test_format_1_opens_whole(train, tmp_path):
-    """format1/ came from these flags with `--steps 4`. It must never be made again."""
+def save_tiny_images(tmp_path):
     for name, count in [("train", 96), ("test", 120)]:
         pixels = (np.arange(count * 16) * 37 % 251).astype(np.uint8).reshape(count, 1, 4, 4)
         tensors = {"inputs": pixels, "targets": pixels[:, 0, 0, 0].astype(np.int64) // 128}
         save_file(tensors, tmp_path / f"{name}.safetensors")
+
+
+def test_format_1_opens_whole(train, tmp_path):
+    """format1/ came from these flags with `--steps 4`. It must never be made again."""
+    save_tiny_images(tmp_path)
     flags = "--data . --model mnist-small --normalize --augment --lr 0.01 --seed 5"
     shutil.copytree(FORMAT_1, tmp_path / "out/checkpoint")
     run = train(f"{flags} --steps 8 --resume")
     assert run.summary()["balance"] == [2, 3, 5]
+    rule = {"delay": 1, "damping": 1, "reach": 1.5, "ramp": 100, "trial_steps": False}
+    assert run.summary()["online"] == rule
     assert [row["step"] for row in run.metrics()] == [3, 4, 6, 8]
     assert run.summary()["test_loss"] == pytest.approx(0.69472, rel=1e-4)
     # Without the optimizer's state, the weights would move by 0.69.
     before = load_file(FORMAT_1 / "weights-2.safetensors")["fc1.weight"]
     moved = np.linalg.norm(load_file(run.weights())["fc1.weight"] - before)
     assert moved == pytest.approx(0.6076, rel=1e-3)
+
+
+def test_a_comparison_of_format_1_keeps_the_exact_schedules_flags_from_online(compare, tmp_path):
+    save_tiny_images(tmp_path)
+    shutil.copytree(FORMAT_1, tmp_path / "out/online/checkpoint")
+    run = compare(
+        "--data . --model mnist-small --normalize --augment --lr 0.01 --seed 5 --steps 8 --resume "
+        "--schedule online,1f1b --microbatches 8 --clip-norm 1"
+    )
+    _, online, exact = run.summary()["runs"]
+    assert (online["microbatches"], exact["microbatches"]) == (1, 8)
+    assert online["test_loss"] == pytest.approx(0.69472, rel=1e-4)
+
+
+def test_format_2_opens_whole(train, tmp_path):
+    """format2/ came from these flags with `--steps 4`. It must never be made again."""
+    save_tiny_images(tmp_path)
+    flags = "--data . --model mnist-small --normalize --stream window --batch-size 64 --lr 0.01"
+    shutil.copytree(FORMAT_1.with_name("format2"), tmp_path / "out/checkpoint")
+    run = train(f"{flags} --seed 5 --steps 8 --resume")
+    summary = run.summary()
+    assert (summary["balance"], summary["microbatches"]) == ([2, 3, 5], 4)
+    assert summary["test_loss"] == pytest.approx(0.20822, rel=1e-3)
+    assert summary["fresh_accuracy"] == pytest.approx(36 / 71)
+    assert (run.out / "train.csv").read_text().splitlines()[1].startswith("1,64,")
