@@ -26,6 +26,7 @@ TEST_PACKAGES = (
 )
 FLYTEKIT = "flytekit==1.16.31"
 KFP = ("kfp==2.18.2", "kfp-kubernetes==2.18.2")
+WANDB = "wandb==0.32.0"
 # The linters are pinned because their verdicts change between releases.
 TOOLS = {
     "clang-format": "clang-format==22.1.8",
@@ -66,7 +67,7 @@ def install(*requirements: str, venv: Path = VENV) -> None:
 def install_job_sdks() -> None:
     """flytekit does not support Python 3.13 or later, where its tests report a skip."""
     flytekit = [FLYTEKIT] if sys.version_info < (3, 13) else []
-    install(*flytekit, *KFP, venv=JOBS_VENV)
+    install(*flytekit, *KFP, WANDB, venv=JOBS_VENV)
 
 
 def tool(name: str) -> Path:
