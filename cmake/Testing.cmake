@@ -44,7 +44,9 @@ function(millrace_add_python_test name)
   get_filename_component(script "${arg_SCRIPT}" ABSOLUTE)
   add_test(NAME ${name} COMMAND "${MILLRACE_PYTHON}" -m pytest "${script}" -p no:cacheprovider
     "--junitxml=${MILLRACE_TEST_RESULTS}/${name}.xml")
+  # Many images forbid bytecode caches. Each `import torch` would then compile it anew, for seconds.
+  set(environment "MILLRACE_BIN=${PROJECT_BINARY_DIR}/bin"
+    "PYTHONDONTWRITEBYTECODE=" "PYTHONPYCACHEPREFIX=${PROJECT_BINARY_DIR}/pycache")
   set_tests_properties(${name} PROPERTIES
-    TIMEOUT ${MILLRACE_TEST_TIMEOUT} LABELS python
-    ENVIRONMENT "MILLRACE_BIN=${PROJECT_BINARY_DIR}/bin")
+    TIMEOUT ${MILLRACE_TEST_TIMEOUT} LABELS python ENVIRONMENT "${environment}")
 endfunction()
