@@ -16,7 +16,7 @@ if os.environ["RANK"] != "0":
 
 flags = dict(zip(sys.argv[1::2], sys.argv[2::2], strict=True))
 time.sleep(float(flags["--seconds"]))
-rate = 1000 if flags.get("--microbatches", "4") == "4" else 500
+rate = 1000 if flags["--schedule"] == "online" or flags["--microbatches"] == "4" else 500
 rate -= 100 * (int(os.environ["WORLD_SIZE"]) - 1)
 plan = {"balance": [3, 5]}
 if "--plan" in flags:

@@ -72,7 +72,7 @@ TEST(Flags, ARefusalNamesTheCauseOrTheFix) {
       {"--resume --out a --overwrite", "beside --resume"},
       {"--download --data a", "--dataset cifar10, mnist"},
       {"--mirror a", "with --download"},
-      {"--max-microbatch-size 8", "--schedule 1f1b"},
+      {"--schedule pipedream --max-microbatch-size 8", "--schedule online or an exact one"},
       {"--schedule 1f1b --max-microbatch-size 8 --microbatches 3", "large enough"},
       {"--stage 4", "'--stage' is not a flag"}};
   for (const auto& each : cases) {

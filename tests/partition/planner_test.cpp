@@ -50,7 +50,7 @@ Planning report(const Net& net, const Batch& batch, const Options& options,
 TEST(Planner, ProfilesWhatEachLayerHoldsAndSaves) {
   const Net net =
       Net().linear(kWide, kWide).relu_in_place().linear(kWide, kWide).tanh().linear(kWide, kWide);
-  const Profile profile = report(net, wide_batch(), staged(2, "online")).profile;
+  const Profile profile = report(net, wide_batch(), staged(2, "pipedream")).profile;
   constexpr int kWeightBytes = (kWide + 1) * kWide * 8;
   EXPECT_EQ(profile.layers[0], (LayerSizes{"0", kWeightBytes / 8, kWeightBytes, kWeightBytes,
                                            kWeightBytes, kBytesAnActivation, kBytesAnActivation}));

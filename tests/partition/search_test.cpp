@@ -34,7 +34,7 @@ Profile uniform(int layers) {
 
 Scenario on(int stages, const Schedule& schedule, int microbatches = 1, double memory = 1e18) {
   Scenario scenario{.schedule = &schedule,
-                    .topology = {.stages = stages},
+                    .topology = {.stages = stages, .delay_per_stage = 2},
                     .batch_size = 8,
                     .microbatches = microbatches};
   for (int stage = 0; stage < stages; ++stage) {
@@ -92,6 +92,10 @@ TEST(Forecast, CountsTheActivationsAndVersionsThatAScheduleHolds) {
   EXPECT_EQ(first_stage(on(4, kPipeDream)), kState + 4 * (800 + 10));
   EXPECT_EQ(first_stage(on(4, kOnline)), kState + 7 * (800 + 10));
   // These also hold the sum of the gradients.
+  Scenario split = on(4, kOnline, 8);
+  EXPECT_EQ(first_stage(split), kState + 10 + 2 * 10 + 7 * 100);
+  split.takes_trial_steps = true;
+  EXPECT_EQ(first_stage(split), kState + 10 + 3 * 10 + 7 * 100);
   EXPECT_EQ(first_stage(on(4, kGPipe, 8)), kState + 10 + 8 * 100);
   EXPECT_EQ(first_stage(on(4, kOneFOneB, 8)), kState + 10 + 4 * 100);
   Scenario recomputing = on(4, kGPipe, 8);
@@ -278,7 +282,8 @@ TEST(Search, KnowsTheSimpleCuts) {
   EXPECT_THAT(cuts.at(1).balance, ElementsAre(4, 1));
   EXPECT_THAT(cuts.at(2).balance, ElementsAre(1, 4));
   profile.tied_weights = {{2, 4, 1}};
-  EXPECT_THAT(simple_cuts(profile, on(2, kOnline)).at(0).balance, ElementsAre(2, 3));
+  EXPECT_THAT(simple_cuts(profile, on(2, kOnline)).at(0).balance, ElementsAre(3, 2));
+  EXPECT_THAT(simple_cuts(profile, on(2, kPipeDream)).at(0).balance, ElementsAre(2, 3));
 }
 
 // Every later release has to open this text.

@@ -123,13 +123,16 @@ TEST(GpuCosts, PinnedInputIsNotCopiedOnTheHostAndImagesAreRearrangedOnTheGpu) {
   const std::vector<Batch> stream = image_batches({1024, 1024, 1024});
   const Plan plan{.balance = {5, 5}, .channels_last = true};
   const Net expected = conv_net();
-  Pipeline on_cpu(expected, plan, options_for("online"));
+  Options whole = options_for("online");
+  whole.microbatches = 1;
+  Pipeline on_cpu(expected, plan, whole);
   train(on_cpu, stream);
 
   for (const bool pins : {false, true}) {
     const Net net = conv_net();
     Audit backend({});
     Options options = on_gpus("online");
+    options.microbatches = 1;
     options.keep_results = false;
     Engine engine(flatten(net), plan, options, backend);
     const Tensor first = stream[0].input.tensor();

@@ -218,10 +218,10 @@ TEST(Simulator, ShowsThatOnlyOnlinesSlackHidesTransfers) {
   EXPECT_DOUBLE_EQ(step_time(kPipeDream, {4}, 1, 0), kBoth);
   EXPECT_GT(step_time(kPipeDream, {4}, 1, kBoth / 2), 1.4 * kBoth);
   EXPECT_DOUBLE_EQ(step_time(kOnline, {.stages = 4, .delay_per_stage = 2}, 1, kBoth / 2), kBoth);
-  // By default it has that from two micro-batches a stage on.
-  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 7, 0), 7 * kBoth);
-  EXPECT_GT(step_time(kOnline, {4}, 7, kBoth / 2), 1.4 * 7 * kBoth);
-  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 8, kBoth / 2), 8 * kBoth);
+  // By default it has that from 16 micro-batches on.
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 15, 0), 15 * kBoth);
+  EXPECT_GT(step_time(kOnline, {4}, 15, kBoth / 2), 1.4 * 15 * kBoth);
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 16, kBoth / 2), 16 * kBoth);
 }
 
 TEST(Simulator, RefusesADeadlock) {

@@ -33,7 +33,7 @@ def assert_refused(run, *phrases):
         ("--stages 15 --balance equal", ["15", "14"]),
         ("--devices cuda:99", ["cuda:99"]),
         ("--schedule sequential --stages 2", ["sequential"]),
-        ("--schedule online --microbatches 2", ["online", "micro-batch"]),
+        ("--schedule pipedream --microbatches 2", ["pipedream", "micro-batch"]),
         ("--model resnet18 --stages 1 --batch-size 2 --samples 3", ["size 1", "--drop-last"]),
         ("--model resnet18 --stages 1 --batch-size 7 --samples 7 --schedule 1f1b", ["--microb"]),
     ],
@@ -46,7 +46,7 @@ def test_train_refuses(train, flags, phrases):
     ("flags", "phrase"),
     [
         ("--schedule sequential", "baseline"),
-        ("--schedule online,partime --clip-norm 1", "clip"),
+        ("--schedule pipedream,partime --clip-norm 1", "clip"),
         ("--schedule online,1f1b --chunks 2", "interleaved"),
         ("--schedule online,interleaved --stages 4 --chunks 4", "14"),
     ],

@@ -242,6 +242,6 @@ def test_format_2_opens_whole(train, tmp_path):
     run = train(f"{flags} --seed 5 --steps 8 --resume")
     summary = run.summary()
     assert (summary["balance"], summary["microbatches"]) == ([2, 3, 5], 4)
-    assert summary["test_loss"] == pytest.approx(0.20822, rel=1e-3)
+    assert summary["test_loss"] == pytest.approx(0.11116, rel=1e-3)
     assert summary["fresh_accuracy"] == pytest.approx(36 / 71)
     assert (run.out / "train.csv").read_text().splitlines()[1].startswith("1,64,")
