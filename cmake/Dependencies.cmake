@@ -50,6 +50,15 @@ if(MILLRACE_BUILD_EXPERIMENTS OR MILLRACE_BUILD_BENCHMARKS)
     HEADER yaml-cpp/yaml.h LIBRARY yaml-cpp)
   # libcurl brings dozens of libraries with it, so only a download loads it.
   millrace_require_library(curl::headers libcurl4-openssl-dev HEADER curl/curl.h)
+  # Likewise Leptonica, which reads the images other than PNG and JPEG. A fetched copy goes where
+  # the programs look first, in the build folder and in an installation.
+  millrace_require_library(leptonica::headers libleptonica-dev HEADER leptonica/allheaders.h)
+  get_target_property(leptonica_headers leptonica::headers INTERFACE_INCLUDE_DIRECTORIES)
+  cmake_path(IS_PREFIX MILLRACE_FETCH_DIR "${leptonica_headers}" NORMALIZE leptonica_is_fetched)
+  if(leptonica_is_fetched)
+    file(GLOB MILLRACE_IMAGE_LIBRARIES "${leptonica_headers}/../lib/*.so.*")
+    file(COPY ${MILLRACE_IMAGE_LIBRARIES} DESTINATION "${PROJECT_BINARY_DIR}/lib/millrace")
+  endif()
 endif()
 if(MILLRACE_BUILD_BENCHMARKS)
   millrace_require(benchmark 1.7 libbenchmark-dev)

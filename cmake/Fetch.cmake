@@ -32,6 +32,19 @@ if(host_processor STREQUAL "x86_64")
   # Later builds of libjpeg-turbo come without a static archive.
   set(MILLRACE_PINS_JPEG
     libjpeg-turbo-2.1.5.1-hd590300_1.conda=0ef7378818c6d5b407692d02556c32e2f6af31c7542bca5160d0b92a59427fb5)
+  set(MILLRACE_PINS_leptonica
+    leptonica-1.87.0-h12c84f9_1.conda=e822d7d1f8e610b2c9db244389ee0e87840a18c8b5f0f82b7393ee182a248dd4
+    giflib-5.2.2-hd590300_0.conda=aac402a8298f0c0cc528664249170372ef6b37ac39fdc92b40601a6aed1e32ff
+    lerc-4.0.0-h27087fc_0.tar.bz2=cb55f36dcd898203927133280ae1dc643368af041a48bcf7c026acb7c47b0c12
+    libdeflate-1.25-hd45a770_1.conda=82e134c8a08b1eed9a2ed8ab578b89aa1730dcde3dea8dd87645ed0637878e54
+    libjpeg-turbo-3.2.0-hb03c661_1.conda=bba8538e6538ed58a8479b332337b96986561f975d06cfa2039a016c2d246ee4
+    liblzma-5.8.3-hb03c661_1.conda=9787df8c22a59c9a70d3e5a10db9ad663485e75e9ccc3f09bd092cb7b95e0dab
+    libpng-1.6.59-h922cc85_0.conda=c7381be8ef713501f6cd2f5ad473e401f2edeaec3c46788296b8dbf0de165e15
+    libtiff-4.7.1-h9d88235_1.conda=e5f8c38625aa6d567809733ae04bb71c161a42e44a9fa8227abe61fa5c60ebe0
+    libwebp-base-1.6.0-hd42ef1d_1.conda=8415001414f488c85b72b9d8cc2071dfb3981a47bc3c8eb56ef91a57d12eae7f
+    libzlib-1.3.2-h25fd6f3_3.conda=eb8a0db0aa570124f7d2a93d7c7f596e3390df5e047818d873baad32985fc736
+    openjpeg-2.5.4-h55e1f5c_1.conda=9052219184beb2e883086c2db20a89185a82673d472ca4a1f067f3dff2c6ce8c
+    zstd-1.5.7-hb78ec9c_7.conda=47d682b9f6d6ec9eb1a6e6c3e75ea6273e899e78fb7fc59f81d39745009fbc60)
   set(MILLRACE_PINS_LibArchive
     libarchive-3.8.9-gpl_h3152399_101.conda=bfae027a67d02325cd6b75edd60beb67cf24483af9df0ae9ef74d4438e41c806)
   set(MILLRACE_PINS_libmd

@@ -18,6 +18,10 @@ endforeach()
 install(TARGETS millrace EXPORT millrace INCLUDES DESTINATION "${CMAKE_INSTALL_INCLUDEDIR}")
 install(DIRECTORY include/millrace TYPE INCLUDE)
 install(FILES LICENSE TYPE DOC)
+if(MILLRACE_BUILD_EXPERIMENTS)
+  install(DIRECTORY experiments/recipes DESTINATION "${CMAKE_INSTALL_DATADIR}/millrace")
+  install(FILES ${MILLRACE_IMAGE_LIBRARIES} DESTINATION lib/millrace)
+endif()
 
 set(package_folder "${CMAKE_INSTALL_LIBDIR}/cmake/millrace")
 install(EXPORT millrace NAMESPACE millrace:: FILE millraceTargets.cmake

@@ -8,6 +8,7 @@ millrace_add_library(millrace_experiments
     cli/console.cpp
     cli/flag_list.cpp
     cli/flags.cpp
+    cli/help.cpp
     cli/parsers.cpp
     cli/process.cpp
     cli/program.cpp
@@ -22,7 +23,9 @@ millrace_add_library(millrace_experiments
     output/groups.cpp
     output/json.cpp
     output/metrics.cpp
+    output/predictions.cpp
     output/report_files.cpp
+    output/resumable.cpp
     output/run_folder.cpp
     output/summary.cpp
     output/table.cpp
@@ -42,6 +45,7 @@ millrace_add_library(millrace_experiments
     training/comparison.cpp
     training/evaluation.cpp
     training/experiment.cpp
+    training/freezing.cpp
     training/initial_weights.cpp
     training/loader.cpp
     training/loop.cpp

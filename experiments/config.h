@@ -17,6 +17,7 @@ struct Config {
   std::string model = "convnet";
   std::filesystem::path init{};
   bool init_partial = false;
+  std::vector<std::string> freeze{};
   std::string dtype = "float32";
   /// Empty: as in PyTorch, for convolutions only.
   std::string tf32{};
@@ -29,6 +30,8 @@ struct Config {
   bool download = false;
   std::string mirror{};
   bool normalize = false;
+  std::vector<double> mean{};
+  std::vector<double> stddev{};
   bool augment = false;
   std::string stream = "batches";
   std::int64_t batch_size = 32;
@@ -67,6 +70,9 @@ struct Config {
   std::optional<double> timeout{};
   bool alone = false;
 
+  /// Empty: by the targets.
+  std::string loss{};
+  double label_smoothing = 0;
   std::string optimizer = "adam";
   double lr = 0.001;
   std::optional<double> momentum{};
@@ -85,6 +91,7 @@ struct Config {
   std::optional<std::int64_t> checkpoint_every{};
   std::optional<double> checkpoint_seconds{};
   std::filesystem::path out{};
+  std::filesystem::path predictions{};
   bool overwrite = false;
   bool resume = false;
   bool trace = false;

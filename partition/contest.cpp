@@ -2,6 +2,8 @@
 
 #include <millrace/error.h>
 
+#include <fmt/format.h>
+
 #include <algorithm>
 #include <chrono>
 #include <set>
@@ -140,6 +142,9 @@ class Contest {
                     .channels_last = profile_.channels_last,
                     .replicas = variant.setup.replicas,
                     .peer_copies = survey_.peer_copies};
+    if (variant.options.on_planning) {
+      variant.options.on_planning(fmt::format("trial run {}", runs_.size() + 1));
+    }
     try {
       Rehearsal rehearsal(subject_.layers, subject_.sample, plan, variant.options,
                           subject_.backend);

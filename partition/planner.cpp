@@ -11,6 +11,7 @@
 #include "partition/solve/advice.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/device/devices.h"
+#include "runtime/engine/intake.h"
 #include "runtime/model/sharing.h"
 #include "runtime/ranks/world.h"
 
@@ -49,6 +50,39 @@ void require_possible_cut(std::span<const Layer> layers, const Variant& variant)
   }
 }
 
+/// Measuring a batch that is far too large would take the very memory that it lacks.
+void refuse_by_estimate(const Subject& subject, const std::vector<Variant>& variants) {
+  constexpr std::int64_t kRows = 32;
+  constexpr std::size_t kLargeInput = 32 << 20;
+  // Scaling overrates what does not grow with the rows, such as workspaces.
+  constexpr double kMargin = 2;
+  const BatchSize size = size_to_split(subject.sample);
+  if (size.rows < 4 * kRows || subject.sample.input.tensors().front().nbytes() < kLargeInput) {
+    return;
+  }
+  const Batch few = split(subject.sample, static_cast<int>(size.rows / kRows)).front();
+  std::vector<Variant> unsplit = variants;
+  for (Variant& variant : unsplit) {
+    variant.options.microbatches = 1;
+  }
+  Survey found = survey({subject.layers, few, subject.backend}, unsplit, /*channels_last=*/false,
+                        /*thorough=*/false);
+  for (std::size_t i = 0; i < variants.size(); ++i) {
+    Scenario& scenario = found.scenarios[i];
+    scenario.batch_size = static_cast<int>(size.rows);
+    scenario.microbatches = std::min(variants[i].microbatches_for(size), scenario.batch_size);
+  }
+  std::vector<Scenario> lenient = found.scenarios;
+  for (Scenario& scenario : lenient) {
+    for (Seat& seat : scenario.seats) {
+      seat.memory_limit *= kMargin;
+    }
+  }
+  if (best_proposals(found.profile, lenient).empty()) {
+    refuse_scenarios(found.profile, found.scenarios);
+  }
+}
+
 }  // namespace
 
 Planning plan_model(const Subject& subject, const Options& options, Purpose purpose) {
@@ -59,6 +93,7 @@ Planning plan_model(const Subject& subject, const Options& options, Purpose purp
                                                    : std::vector<int>(),
       static_cast<int>(subject.layers.size()), subject.backend,
       [&](const Variant& variant) { require_possible_cut(subject.layers, variant); });
+  refuse_by_estimate(subject, variants);
   const Variant& first = variants.front();
   const bool channels_last = try_model(subject, first);
 

@@ -212,7 +212,8 @@ class Surveyor {
 
 bool try_model(const Subject& subject, const Variant& variant) {
   // The last micro-batch is the smallest, and so the one that batch norm may refuse.
-  const Batch smallest = split_as(variant, subject.sample).back();
+  const std::vector<Batch> microbatches = split_as(variant, subject.sample);
+  const Batch& smallest = microbatches.back();
   wait_for_callers_work(subject);
   const Layout layout = variant.options.layout;
   bool channels_last = layout == Layout::channels_last;
@@ -222,6 +223,12 @@ bool try_model(const Subject& subject, const Variant& variant) {
                  channels_last = true;
                } else {
                  trial.run();
+               }
+               const Loss& loss = variant.options.loss;
+               if (microbatches.size() > 1 && loss && !loss.weight()) {
+                 const Trial other{trial.layers, microbatches.front(), trial.options, trial.stream,
+                                   trial.memory};
+                 require_mean_over_rows(loss, other.scored(), trial.scored());
                }
              });
   return channels_last;

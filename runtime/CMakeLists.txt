@@ -81,11 +81,13 @@ millrace_add_library(millrace_runtime
     model/graph.cpp
     model/layer.cpp
     model/loss.cpp
+    model/loss_checks.cpp
     model/random.cpp
     model/run.cpp
     model/sharing.cpp
     model/stand_ins.cpp
     model/value.cpp
+    model/weights.cpp
     optim/settings.cpp
     optim/updater.cpp
     optim/updater_state.cpp

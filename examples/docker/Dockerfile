@@ -28,6 +28,8 @@ RUN apt-get update \
     && rm -rf /var/lib/apt/lists/*
 RUN pip install --no-cache-dir flytekit==1.16.31
 COPY --from=build /opt/millrace/bin/ /usr/local/bin/
+COPY --from=build /opt/millrace/lib/millrace/ /usr/local/lib/millrace/
+COPY --from=build /opt/millrace/share/millrace/ /usr/local/share/millrace/
 # A library that is missing fails the build here, not the first job.
 RUN millrace-train --help > /dev/null && useradd --create-home --uid 1000 millrace
 ENV NVIDIA_DRIVER_CAPABILITIES=compute,utility

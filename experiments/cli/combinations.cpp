@@ -25,6 +25,10 @@ void check_combinations(const Config& config, Program program) {
   refuse_if(config.init_partial && config.init.empty(), "--init-partial", "--init");
   refuse_if(config.equal_balance && !config.stages && config.stage_counts.empty(),
             "--balance equal", "--stages");
+  refuse_if(!config.mean.empty() && config.stddev.empty(), "--mean", "--std");
+  refuse_if(!config.stddev.empty() && config.mean.empty(), "--std", "--mean");
+  refuse_if(config.label_smoothing > 0 && config.loss == "mse", "--label-smoothing",
+            "--loss cross-entropy");
   refuse_if(config.resume && config.out.empty(), "--resume", "--out");
   refuse_if(!config.mirror.empty() && !config.download, "--mirror", "--download");
   refuse_if(config.download && config.data.empty(), "--download", "--data");
@@ -67,6 +71,9 @@ void check_combinations(const Config& config, Program program) {
   refuse_beside("--input-shape", {"--resolution"});
   refuse_beside("--resume", {"--overwrite"});
   refuse_beside("--seeds", {"--seed"});
+  if (config.normalize) {
+    refuse_beside("--mean", {"--normalize"});
+  }
   for (const char* flag : {"--dataset", "--data"}) {
     if (is_timing(program)) {
       refuse_beside(flag, {"--resolution", "--input-shape", "--outputs"});
@@ -84,6 +91,8 @@ bool is_superseded(const std::string& flag, const std::set<std::string>& command
   const std::vector<std::set<std::string>> rivals{{flag},
                                                   {"--epochs", "--steps"},
                                                   {"--seed", "--seeds"},
+                                                  {"--normalize", "--mean"},
+                                                  {"--normalize", "--std"},
                                                   {"--stages", "--plan"},
                                                   {"--balance", "--plan"},
                                                   {"--resume", "--overwrite"}};

@@ -6,8 +6,8 @@
 
 namespace millrace::experiments {
 
-// All text for people goes through here, from the main thread. A stream that nobody reads is no
-// error: the run's files matter more.
+// All text for people goes through here, from one thread at a time. A stream that nobody reads is
+// no error: the run's files matter more.
 
 /// Lines on standard output.
 void print_result(std::string_view text);

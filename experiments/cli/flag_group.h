@@ -36,6 +36,11 @@ Parser count(Field& field, int least = 1) {
 }
 
 template <class Field>
+Parser count_up_to(int most, Field& field) {
+  return store(field, [most](const std::string& value) { return parse_count(value, 1, most); });
+}
+
+template <class Field>
 Parser real(Field& field) {
   return store(field, parse_real);
 }
@@ -88,7 +93,7 @@ class Group {
   }
 
   void choice(const std::string& name, std::string& field, const std::vector<std::string>& choices,
-              const std::string& help) {
+              const std::string& help, const std::string& usual = {}) {
     const std::string list = fmt::format("{}", fmt::join(choices, ", "));
     const auto parse = [&field, choices, list](const std::string& given) {
       if (std::ranges::count(choices, given) == 0) {
@@ -97,7 +102,10 @@ class Group {
       field = given;
     };
     value(name, "NAME", parse,
-          fmt::format("{}: {} [{}]", help, list, field.empty() ? choices.front() : field));
+          fmt::format("{}: {} [{}]", help, list,
+                      !usual.empty()  ? usual
+                      : field.empty() ? choices.front()
+                                      : field));
   }
 
  private:

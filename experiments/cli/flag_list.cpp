@@ -7,6 +7,13 @@
 namespace millrace::experiments {
 namespace {
 
+// Far beyond any use. They turn a slip of the finger into a message, not into a full memory.
+constexpr int kLongestSide = 8192;
+constexpr int kMostOutputs = 1'000'000;
+constexpr int kDeepest = 2000;
+constexpr int kMostPieces = 65536;
+constexpr int kMostDevices = 4096;
+
 Parser count_or_auto(std::optional<int>& field, bool& automatic) {
   return [&field, &automatic](const std::string& value) {
     automatic = value == "auto";
@@ -53,6 +60,24 @@ Parser timeout(std::optional<double>& field) {
     field = parse_duration(value);
     if (*field < 1) {
       throw Expected("at least 1 second");
+    }
+  };
+}
+
+Parser deviations(std::vector<double>& field) {
+  return [&field](const std::string& value) {
+    field = parse_reals(value);
+    if (std::ranges::min(field) <= 0) {
+      throw Expected("numbers above 0, such as 0.229,0.224,0.225");
+    }
+  };
+}
+
+Parser smoothing(double& field) {
+  return [&field](const std::string& value) {
+    field = parse_real(value);
+    if (field >= 1) {
+      throw Expected("a number of 0 or more and below 1, such as 0.1");
     }
   };
 }
@@ -108,7 +133,8 @@ void add_model_flags(Group flags, Config& config, Program program) {
   flags.on_or_off("--cudnn-benchmark", config.cudnn_benchmark,
                   "Let cuDNN time its kernels and take the fastest [on]");
   if (is_timing(program)) {
-    flags.value("--depth", "N", count(config.depth), "Layers of pixelnet and framenet [150]");
+    flags.value("--depth", "N", count_up_to(kDeepest, config.depth),
+                "Layers of pixelnet and framenet [150]");
     flags.value("--pool-every", "N", count(config.pool_every),
                 "Make every Nth of framenet's a pool [50]");
     return;
@@ -121,13 +147,23 @@ void add_model_flags(Group flags, Config& config, Program program) {
   }
   flags.toggle("--init-partial", config.init_partial,
                "Take from --init only the tensors whose names and shapes match");
+  flags.value("--freeze", "PATTERNS", store(config.freeze, split_list),
+              "Parameters or modules that do not train, such as conv1,bn1,layer1.*");
+}
+
+void add_loss_flags(Group flags, Config& config) {
+  flags.choice("--loss", config.loss, {"cross-entropy", "mse"}, "What to minimise",
+               "by the targets");
+  flags.value("--label-smoothing", "X", smoothing(config.label_smoothing),
+              "Spread this share of each label over all classes [0]");
 }
 
 void add_random_input_flags(Group flags, Config& config) {
   flags.value("--batch-size", "N", count(config.batch_size), "Samples in one step [32]");
-  flags.value("--resolution", "N", count(config.resolution),
+  flags.value("--resolution", "N", count_up_to(kLongestSide, config.resolution),
               "Height and width of the images, or length of the token sequences [32]");
-  flags.value("--outputs", "N", count(config.outputs), "Classes, outputs or vocabulary [10]");
+  flags.value("--outputs", "N", count_up_to(kMostOutputs, config.outputs),
+              "Classes, outputs or vocabulary [10]");
   flags.value("--input-shape", "LIST", input_shape(config.input_shape),
               "The shape of one sample, such as 1,28,28, in place of --resolution");
   flags.choice("--dataset", config.dataset,
@@ -146,10 +182,14 @@ void add_data_flags(Group flags, Config& config, Program program) {
   flags.toggle("--download", config.download, "Fetch --dataset into --data, unless it is there");
   flags.value("--mirror", "URL", text(config.mirror),
               "Fetch from here, not from the official site");
-  flags.value("--resolution", "N", count(config.resolution), "Resize the images to N by N pixels");
+  flags.value("--resolution", "N", count_up_to(kLongestSide, config.resolution),
+              "Resize the images to N by N pixels");
   flags.value("--samples", "N", count(config.samples), "Use the first N training samples [all]");
   flags.value("--test-samples", "N", count(config.test_samples), "Test on the first N [all]");
   flags.toggle("--normalize", config.normalize, "Give each channel mean 0 and deviation 1");
+  flags.value("--mean", "R,G,B", store(config.mean, parse_reals),
+              "Subtract this from each channel, whose pixels go from 0 to 1");
+  flags.value("--std", "R,G,B", deviations(config.stddev), "Then divide it by this");
   if (program == Program::eval) {
     return;
   }
@@ -173,14 +213,14 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
       schedules(config.schedules, program),
       fmt::format("{} (the fastest exact one) [online]", fmt::join(schedule_names(), ", ")));
   flags.value(
-      "--microbatches", "N", count(config.microbatches),
+      "--microbatches", "N", count_up_to(kMostPieces, config.microbatches),
       "Pieces of a batch [4 under the exact pipelined schedules; under online, from a batch of "
       "64 on, up to two a stage and of at least 16 samples; else 1]");
   flags.value("--chunks", "N", count(config.chunks), "Pieces per stage under interleaved [2]");
   flags.toggle("--recompute", config.recompute, "Save memory by running each forward pass twice");
   flags.value("--online-delay", "N", count(config.online_delay),
-              "Under online, the micro-batches of delay per later stage [2 if there are two a "
-              "stage, else 1]");
+              "Under online, the micro-batches of delay per later stage [2 with at least 16 and "
+              "two a stage, else 1]");
   flags.value("--online-damping", "X", real(config.online_damping),
               "Under online, how far weights are predicted, from 0 to 1 [0.6, or 1 with a reach]");
   flags.value("--online-reach", "X", real(config.online_reach),
@@ -247,7 +287,7 @@ void add_training_flags(Group flags, Config& config, Program program) {
   flags.value("--epochs,--max-epochs", "N", count(config.epochs), "Passes over the data [1]");
   flags.value("--steps", "N", count(config.steps), "Batches to train on; wins over --epochs");
   flags.choice("--on-nonfinite", config.on_nonfinite, {"stop", "skip"},
-               "At a batch whose loss is NaN or infinite");
+               "At a batch whose loss or gradient is NaN or infinite");
 }
 
 void add_timing_flags(Group flags, Config& config, Program program) {
@@ -255,7 +295,7 @@ void add_timing_flags(Group flags, Config& config, Program program) {
   flags.value("--seconds", "S", store(config.seconds, parse_duration),
               "How long to time each cut or number of stages [2]");
   if (program == Program::speedup) {
-    flags.value("--max-in-flight", "N", count(config.max_in_flight),
+    flags.value("--max-in-flight", "N", count_up_to(kMostPieces, config.max_in_flight),
                 "Unfinished batches at once; fewer lower the latency [enough to fill the stages]");
   }
 }
@@ -263,7 +303,7 @@ void add_timing_flags(Group flags, Config& config, Program program) {
 void add_prediction_flags(Group flags, Config& config) {
   flags.value("--profile", "FILE", text(config.profile),
               "Predict from this profile.json, with a device for each stage, and run nothing");
-  flags.value("--device-count", "N", count(config.device_count),
+  flags.value("--device-count", "N", count_up_to(kMostDevices, config.device_count),
               "For the stages and replicas to share [as --devices lists; under auto, 64]");
   flags.value("--link-bandwidth", "RATE", store(config.link_bandwidth, parse_bandwidth),
               "Between stages, such as 25GB/s or 100Gbit/s [as profiled]");
@@ -285,6 +325,10 @@ void add_output_flags(Group flags, Config& config, Program program) {
                 "Save this often");
     flags.toggle("--resume", config.resume, "Go on from the checkpoint in --out, if it has one");
   }
+  if (program == Program::eval) {
+    flags.value("--predictions", "FILE", text(config.predictions),
+                "Write each sample's name, class and probability as CSV; it needs no labels");
+  }
   flags.value("--out", "DIR", text(config.out), "Where results go [a new folder under runs/]");
   flags.toggle("--overwrite", config.overwrite, "Replace an earlier run in --out");
   if (program != Program::eval) {
@@ -305,6 +349,7 @@ void declare_flags(CLI::App& app, Program program, Config& config) {
     add_timing_flags({app, "Timing"}, config, program);
   } else {
     add_data_flags({app, "Data"}, config, program);
+    add_loss_flags({app, "Loss"}, config);
   }
   add_pipeline_flags({app, "Pipeline"}, config, program);
   if (program != Program::eval) {

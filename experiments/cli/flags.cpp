@@ -15,6 +15,7 @@
 #include "experiments/cli/config_file.h"
 #include "experiments/cli/console.h"
 #include "experiments/cli/flag_list.h"
+#include "experiments/cli/help.h"
 
 namespace millrace::experiments {
 namespace {
@@ -60,8 +61,8 @@ void dash_flag_name(std::string& argument) {
 /// A program's flags, and the values that they have been given so far.
 class FlagParser {
  public:
-  explicit FlagParser(Program program) : app_(about(program).description, name_of(program)) {
-    app_.footer(fmt::format("Example:\n  {} {}", name_of(program), about(program).example));
+  explicit FlagParser(Program program)
+      : app_(about(program).description, name_of(program)), example_(about(program).example) {
     app_.set_version_flag("--version", [program] { return version_text(program); });
     app_.allow_extras();
     declare_flags(app_, program, config);
@@ -73,7 +74,7 @@ class FlagParser {
     try {
       app_.parse(arguments);
     } catch (const CLI::CallForHelp&) {
-      print_result(app_.help());
+      print_result(help_text(app_, example_));
       return false;
     } catch (const CLI::CallForVersion& version) {
       print_result(version.what());
@@ -102,6 +103,7 @@ class FlagParser {
 
  private:
   CLI::App app_;
+  std::string example_;
 };
 
 /// Those of the file that the program has flags for, so that one recipe serves all programs.

@@ -73,11 +73,10 @@ std::vector<std::string> split_list(const std::string& list) {
   return items;
 }
 
-int parse_count(const std::string& text, int least) {
+int parse_count(const std::string& text, int least, int most) {
   int number = 0;
-  if (!read_number(text, number) || number < least) {
-    throw Expected(
-        fmt::format("a whole number from {} to {}", least, std::numeric_limits<int>::max()));
+  if (!read_number(text, number) || number < least || number > most) {
+    throw Expected(fmt::format("a whole number from {} to {}", least, most));
   }
   return number;
 }
@@ -108,6 +107,16 @@ double parse_real(const std::string& text) {
     throw Expected("a number of 0 or more, such as 0.01 or 1e-3");
   }
   return number;
+}
+
+std::vector<double> parse_reals(const std::string& text) {
+  std::vector<double> numbers;
+  for (const std::string& item : split_list(text)) {
+    if (!read_number(item, numbers.emplace_back()) || !std::isfinite(numbers.back())) {
+      throw Expected("numbers with commas between them, such as 0.485,0.456,0.406");
+    }
+  }
+  return numbers;
 }
 
 double parse_share(const std::string& text) {

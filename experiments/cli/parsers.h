@@ -3,6 +3,7 @@
 #include <millrace/error.h>
 
 #include <cstdint>
+#include <limits>
 #include <string>
 #include <vector>
 
@@ -20,12 +21,14 @@ class Expected : public Error {
 std::vector<std::string> split_list(const std::string& list);
 
 /// Counts stop at 2^31 - 1, so the product of two cannot overflow.
-int parse_count(const std::string& text, int least = 1);
+int parse_count(const std::string& text, int least = 1, int most = std::numeric_limits<int>::max());
 std::vector<int> parse_counts(const std::string& text);
 /// Any whole numbers.
 std::vector<int> parse_balance(const std::string& text);
 /// Not negative.
 double parse_real(const std::string& text);
+/// Of either sign.
+std::vector<double> parse_reals(const std::string& text);
 /// Up to 1, from such as 0.6 or 60%.
 double parse_share(const std::string& text);
 std::uint64_t parse_seed(const std::string& text);

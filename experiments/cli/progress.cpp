@@ -74,6 +74,18 @@ void ProgressDisplay::update(const Progress& progress) {
   }
 }
 
+void PlanningDisplay::operator()(const std::string& progress) {
+  const bool on_terminal = terminal_columns().has_value();
+  const auto now = std::chrono::steady_clock::now();
+  if (!shown_at_) {
+    shown_at_ = now;
+  }
+  if (now - *shown_at_ >= std::chrono::duration<double>(on_terminal ? kSecondsBetweenBars : 2)) {
+    shown_at_ = now;
+    (on_terminal ? print_transient : print_notice)("planning: " + progress);
+  }
+}
+
 void DownloadDisplay::operator()(const std::string& file, std::int64_t done, std::int64_t total) {
   constexpr std::int64_t kMegabyte = 1'000'000;
   const bool on_terminal = terminal_columns().has_value();

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <chrono>
 #include <cstddef>
 #include <cstdint>
 #include <optional>
@@ -33,6 +34,15 @@ class ProgressDisplay {
   std::string label_;
   bool on_terminal_;
   double shown_at_ = 0;
+};
+
+/// The same for planning.
+class PlanningDisplay {
+ public:
+  void operator()(const std::string& progress);
+
+ private:
+  std::optional<std::chrono::steady_clock::time_point> shown_at_;
 };
 
 /// The same for downloads, at every tenth of a file where there is no terminal.

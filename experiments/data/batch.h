@@ -14,7 +14,7 @@ namespace millrace::experiments {
 
 /// How samples become a model's input.
 struct Preprocessing {
-  /// Without one, pixels are only divided by 255.
+  /// Without one, pixels are only divided by white.
   std::optional<Normalization> normalization{};
   /// Float or double.
   at::ScalarType dtype = at::kFloat;

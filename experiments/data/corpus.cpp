@@ -5,10 +5,12 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <utility>
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/progress.h"
 #include "experiments/datasets/download.h"
+#include "experiments/datasets/resize.h"
 #include "runtime/util/crc32c.h"
 
 namespace millrace::experiments {
@@ -30,9 +32,14 @@ Images as_images(const Examples& examples) {
           .labels = {labels.begin(), labels.end()}};
 }
 
-/// With an image and a class for each sample.
-bool is_like_images(const Examples& examples) {
-  return examples.inputs.dim() == 4 && examples.targets.dim() == 1;
+/// Images as NumPy, Keras and Pillow keep them become [samples, channels, height, width].
+at::Tensor with_channels_first(const at::Tensor& images) {
+  const auto could_be_channels = [&](int dim) {
+    return images.size(dim) == 1 || images.size(dim) == 3 || images.size(dim) == 4;
+  };
+  return images.dim() == 4 && could_be_channels(3) && !could_be_channels(1)
+             ? images.permute({0, 3, 1, 2}).contiguous()
+             : images;
 }
 
 template <class Number>
@@ -43,7 +50,9 @@ std::uint32_t add_to_checksum(std::span<const Number> numbers, std::uint32_t so_
 
 }  // namespace
 
-Corpus::Corpus(const Config& config, bool test_only, std::optional<std::int64_t> usual_resolution) {
+Corpus::Corpus(const Config& config, Use use, const WeightsExpect& expected) {
+  const bool tests = use == Use::testing;
+  const bool test_only = tests && !config.normalize;
   if (config.download) {
     download_dataset(config.dataset, config.data, config.mirror, DownloadDisplay(), test_only);
   }
@@ -53,17 +62,35 @@ Corpus::Corpus(const Config& config, bool test_only, std::optional<std::int64_t>
       .limits = {.train = test_only ? std::nullopt : config.samples, .test = config.test_samples},
       .resolution =
           config.given.contains("--resolution") ? std::optional(config.resolution) : std::nullopt,
-      .test_only = test_only};
+      .test_only = test_only,
+      .is_final_test = tests,
+      .predicts = !config.predictions.empty(),
+      .class_names = tests ? expected.class_names : std::vector<std::string>(),
+      .held_out_from = expected.held_out_from};
   if (config.dataset == "tensors" ||
       (config.dataset.empty() && !config.data.empty() && holds_tensors(config.data))) {
-    load_tensors(request);
+    load_tensors(request, config);
   } else {
-    resolution_ = request.resolution = request.resolution ? request.resolution : usual_resolution;
+    resolution_ = request.resolution =
+        request.resolution ? request.resolution : expected.resolution;
     images_ = load_dataset(request);
     if (name() == "folder" && images_.test.height == images_.test.width) {
       resolution_ = images_.test.width;
     }
-    std::ranges::for_each(images_.notes, print_notice);
+    has_ignored_labels_ = images_.test.labels.front() == kNoLabel;
+  }
+  std::ranges::for_each(images_.notes, print_notice);
+
+  // Tensors and unlabelled images need not show all the classes that there are.
+  if (tests && (name() == "tensors" ? classes() > 0 : classes() == 0)) {
+    images_.classes = std::max(classes(), expected.classes.value_or(1));
+  }
+  if (tests && name() != "folder") {
+    images_.class_names = expected.class_names;
+  }
+  if (expected.channels && images(Split::test) != nullptr) {
+    datasets::set_channels(images_.train, *expected.channels);
+    datasets::set_channels(images_.test, *expected.channels);
   }
   if (config.augment && images(Split::train) == nullptr) {
     throw InvalidArgument(
@@ -71,20 +98,53 @@ Corpus::Corpus(const Config& config, bool test_only, std::optional<std::int64_t>
   }
 }
 
-void Corpus::load_tensors(const DataRequest& request) {
+void Corpus::load_tensors(const DataRequest& request, const Config& config) {
   if (request.path.empty()) {
     throw InvalidArgument("--dataset tensors is not built in; give its file or folder with --data");
   }
   if (request.resolution) {
     throw InvalidArgument("--resolution does not apply to --dataset tensors; leave it out");
   }
-  tensors_ = read_tensors(request);
-  images_ = {.name = "tensors", .classes = tensors_.classes};
-  if (is_like_images(tensors_.test) && tensors_.test.inputs.scalar_type() == at::kByte) {
-    images_.train = as_images(tensors_.train);
-    images_.test = as_images(tensors_.test);
-    tensors_ = {};
+  tensors_ = read_tensors(request, config.loss);
+  images_ = {.name = "tensors",
+             .classes = tensors_.classes,
+             .notes = tensors_.notes,
+             .validates = tensors_.validates};
+  const bool takes_images = std::ranges::count(models::image_model_names(), config.model) > 0;
+  const bool are_bytes = tensors_.test.inputs.scalar_type() == at::kByte;
+  for (auto* const split : {&tensors_.train, &tensors_.test}) {
+    auto& [inputs, targets] = *split;
+    inputs = takes_images && inputs.dim() == 3 ? inputs.unsqueeze(1) : inputs;
+    inputs = takes_images || are_bytes ? with_channels_first(inputs) : inputs;
+    has_ignored_labels_ |= !targets.is_floating_point() && targets.eq(kNoLabel).any().item<bool>();
   }
+  if (are_bytes && tensors_.test.inputs.dim() == 4 && tensors_.test.targets.dim() == 1) {
+    images_.train = as_images(std::exchange(tensors_.train, {}));
+    images_.test = as_images(std::exchange(tensors_.test, {}));
+  } else if (are_bytes && takes_images) {
+    tensors_.train.inputs = tensors_.train.inputs.div(255);
+    tensors_.test.inputs = tensors_.test.inputs.div(255);
+  }
+}
+
+std::string Corpus::test_name(std::int64_t sample) const {
+  if (!images_.test_names.empty()) {
+    return images_.test_names[sample];
+  }
+  return fmt::to_string(tensors_.test_rows.empty() ? sample : tensors_.test_rows[sample]);
+}
+
+std::optional<std::int64_t> Corpus::nonfinite_test_sample(at::ScalarType dtype) const {
+  for (const at::Tensor& tensor : {tensors_.test.inputs, tensors_.test.targets}) {
+    if (tensor.defined() && tensor.is_floating_point()) {
+      const at::Tensor bad =
+          tensor.to(dtype).isfinite().logical_not_().view({tensor.size(0), -1}).any(1).nonzero();
+      if (bad.numel() > 0) {
+        return bad[0].item<std::int64_t>();
+      }
+    }
+  }
+  return std::nullopt;
 }
 
 std::int64_t Corpus::size(Split split) const {
@@ -128,7 +188,8 @@ models::Shape Corpus::shape_for(const std::string& model) const {
             .width = test->width,
             .classes = classes()};
   }
-  if (!is_like_images(tensors_.test)) {
+  if (inputs.dim() != 4 || classes() == 0 ||
+      tensors_.test.targets.dim() > (tensors_.test.targets.is_floating_point() ? 2 : 1)) {
     throw refuse(
         "classifies images, but the data are other tensors, which need a TorchScript file");
   }
@@ -163,6 +224,7 @@ std::uint32_t Corpus::checksum() const {
   for (const Split split : {Split::train, Split::test}) {
     if (const Images* all = images(split)) {
       sum = add_to_checksum(std::span(all->pixels), add_to_checksum(std::span(all->labels), sum));
+      sum = add_to_checksum(std::span(all->deep_pixels), sum);
     } else {
       sum = add_to_checksum(numbers_of<char>(tensors(split).inputs),
                             add_to_checksum(numbers_of<char>(tensors(split).targets), sum));

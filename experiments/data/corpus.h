@@ -15,12 +15,24 @@ namespace millrace::experiments {
 
 enum class Split : std::uint8_t { train, test };
 
+enum class Use : std::uint8_t { training, testing };
+
+/// What a model's weights say about the data that they take.
+struct WeightsExpect {
+  /// The side to resize image files to, unless `--resolution` is given.
+  std::optional<std::int64_t> resolution{};
+  std::optional<std::int64_t> channels{};
+  std::optional<std::int64_t> classes{};
+  // As in DataRequest.
+  std::vector<std::string> class_names{};
+  std::string held_out_from{};
+};
+
 /// The samples that the flags name, be they images or other tensors.
 class Corpus {
  public:
-  /// Downloads them first under `--download`. Without `--resolution`, image files are resized to
-  /// `usual_resolution`. Throws InvalidArgument, or Error if the download fails.
-  Corpus(const Config& config, bool test_only, std::optional<std::int64_t> usual_resolution);
+  /// Downloads them first under `--download`. Throws InvalidArgument, or Error if that fails.
+  Corpus(const Config& config, Use use, const WeightsExpect& expected = {});
 
   [[nodiscard]] const std::string& name() const { return images_.name; }
   [[nodiscard]] bool synthetic() const { return images_.synthetic; }
@@ -29,6 +41,16 @@ class Corpus {
   [[nodiscard]] std::int64_t classes() const { return images_.classes; }
   /// Empty unless the user has named them.
   [[nodiscard]] const std::vector<std::string>& class_names() const { return images_.class_names; }
+  [[nodiscard]] const std::string& held_out_from() const { return images_.held_out_from; }
+  /// Whether Split::test is a validation split.
+  [[nodiscard]] bool validates() const { return images_.validates; }
+  /// Whether any target is kNoLabel.
+  [[nodiscard]] bool has_ignored_labels() const { return has_ignored_labels_; }
+  /// Its file's name, or else its number.
+  [[nodiscard]] std::string test_name(std::int64_t sample) const;
+  /// The first test sample with a number that is NaN or infinite as `dtype`.
+  [[nodiscard]] std::optional<std::int64_t> nonfinite_test_sample(at::ScalarType dtype) const;
+  [[nodiscard]] const std::filesystem::path& test_file() const { return tensors_.test_file; }
   /// The side of the images, if they may have been resized to it.
   [[nodiscard]] std::optional<std::int64_t> resolution() const { return resolution_; }
   [[nodiscard]] std::int64_t size(Split split) const;
@@ -48,15 +70,16 @@ class Corpus {
                                 std::span<const Crop> crops = {}) const;
 
  private:
-  void load_tensors(const DataRequest& request);
+  void load_tensors(const DataRequest& request, const Config& config);
   [[nodiscard]] const Examples& tensors(Split split) const {
     return split == Split::train ? tensors_.train : tensors_.test;
   }
 
-  /// For other tensors, it has only the name and the classes.
+  /// For other tensors, it has all but the images.
   Dataset images_;
   TensorData tensors_;
   std::optional<std::int64_t> resolution_;
+  bool has_ignored_labels_ = false;
 };
 
 }  // namespace millrace::experiments

@@ -38,7 +38,7 @@ DeviceImages::DeviceImages(const Images& images, const Preprocessing& preprocess
 }
 
 bool DeviceImages::fit(const Images& images, std::int64_t device_memory) {
-  return std::ssize(images.pixels) <= device_memory / 25;
+  return images.deep_pixels.empty() && std::ssize(images.pixels) <= device_memory / 25;
 }
 
 Examples DeviceImages::gather(std::span<const std::int64_t> samples,

@@ -37,18 +37,22 @@ Normalization measure_normalization(const Images& images) {
   const auto count = static_cast<double>(images.size() * images.height * images.width);
   Normalization normalization;
   for (std::int64_t channel = 0; channel < images.channels; ++channel) {
+    // Whole numbers, which 64 bits hold exactly for a data set of any size within the limit.
     std::uint64_t sum = 0;
     std::uint64_t sum_of_squares = 0;
-    for (std::int64_t image = 0; image < images.size(); ++image) {
-      for (const std::uint64_t byte : images.plane(image, channel)) {
-        sum += byte;
-        sum_of_squares += byte * byte;
+    images.with_pixels([&](auto pixels) {
+      for (std::int64_t image = 0; image < images.size(); ++image) {
+        for (const std::uint64_t pixel : images.plane(pixels, image, channel)) {
+          sum += pixel;
+          sum_of_squares += pixel * pixel;
+        }
       }
-    }
+    });
+    const double white = images.deep_pixels.empty() ? 255 : 65535;
     const double mean = static_cast<double>(sum) / count;
     const double variance = (static_cast<double>(sum_of_squares) / count) - (mean * mean);
-    normalization.mean.push_back(mean / 255);
-    normalization.stddev.push_back(variance > 0 ? std::sqrt(variance) / 255 : 1);
+    normalization.mean.push_back(mean / white);
+    normalization.stddev.push_back(variance > 0 ? std::sqrt(variance) / white : 1);
   }
   return normalization;
 }

@@ -9,7 +9,7 @@
 
 namespace millrace::experiments {
 
-/// Per channel, a value becomes (value - mean) / stddev. A pixel's value is its byte / 255.
+/// Per channel, a value becomes (value - mean) / stddev. A pixel's value is from 0 to 1.
 struct Normalization {
   std::vector<double> mean{};
   std::vector<double> stddev{};

@@ -1,23 +1,29 @@
 #include "experiments/data/tensors.h"
 
 #include <millrace/error.h>
+#include <millrace/safetensors.h>
 
+#include <ATen/ops/arange.h>
+#include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
+#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
+#include <numeric>
 
-#include "runtime/io/safetensors.h"
+#include "experiments/datasets/sample_order.h"
+#include "experiments/datasets/split_names.h"
 
 namespace millrace::experiments {
 namespace {
 
 namespace fs = std::filesystem;
 
-constexpr std::string_view kTrainTensors = "train.safetensors";
-constexpr std::string_view kTestTensors = "test.safetensors";
+using datasets::Part;
+
 /// A model is built with an output for each, so a stray number must not count as a class.
 constexpr std::int64_t kMostTensorClasses = 1'000'000;
 
@@ -26,45 +32,106 @@ constexpr std::int64_t kMostTensorClasses = 1'000'000;
 }
 
 /// Classes as [N] or [N, ...]; real values with at least two dimensions, as a model gives them.
-at::Tensor as_targets(const at::Tensor& targets, const fs::path& path) {
+at::Tensor as_targets(at::Tensor targets, const fs::path& path, const std::string& loss) {
   if (targets.is_floating_point()) {
-    return targets.dim() == 1 ? targets.unsqueeze(1) : targets;
-  }
-  const at::Tensor classes = targets.to(at::kLong);
-  for (const at::Tensor& extreme : {classes.min(), classes.max()}) {
-    if (const auto label = extreme.item<std::int64_t>(); label < 0 || label >= kMostTensorClasses) {
-      refuse_tensors(path, fmt::format("'targets' has the class {}; classes go from 0 to {}, and "
-                                       "values to predict need a floating-point dtype",
-                                       label, kMostTensorClasses - 1));
+    const bool is_column = targets.numel() == targets.size(0);
+    if (loss != "cross-entropy" || !is_column) {
+      return targets.dim() == 1 ? targets.unsqueeze(1) : targets;
+    }
+    if (!targets.equal(targets.round())) {
+      refuse_tensors(path, "--loss cross-entropy needs classes, or a probability for each class");
     }
   }
-  return classes.dim() == 2 ? classes.squeeze(1) : classes;
+  targets = targets.to(at::kLong);
+  const at::Tensor is_wrong =
+      targets.lt(0).logical_and_(targets.ne(kNoLabel)).logical_or_(targets.ge(kMostTensorClasses));
+  if (is_wrong.any().item<bool>()) {
+    refuse_tensors(
+        path, fmt::format("'targets' has the class {}; classes go from 0 to {}, {} is ignored, and "
+                          "values to predict need a floating-point dtype",
+                          targets.masked_select(is_wrong)[0].item<std::int64_t>(),
+                          kMostTensorClasses - 1, kNoLabel));
+  }
+  return targets.dim() == 2 ? targets.squeeze(1) : targets;
 }
 
-Examples read_examples(const fs::path& path) {
-  const auto tensors = io::read_safetensors(path).tensors;
+/// Its targets are undefined if the file has none.
+Examples read_examples(const fs::path& path, const std::string& loss) {
+  auto tensors = read_safetensors(path).tensors;
+  if (!tensors.contains("inputs")) {
+    refuse_tensors(path, "it has no tensor 'inputs'; it needs 'inputs' and 'targets'");
+  }
   for (const char* name : {"inputs", "targets"}) {
-    const auto found = tensors.find(name);
-    if (found == tensors.end()) {
-      refuse_tensors(path,
-                     fmt::format("it has no tensor '{}'; it needs 'inputs' and 'targets'", name));
-    }
-    if (found->second.dim() == 0 || found->second.numel() == 0 || found->second.is_complex()) {
+    const at::Tensor& tensor = tensors[name];
+    if (tensor.defined() && (tensor.dim() == 0 || tensor.numel() == 0 || tensor.is_complex())) {
       refuse_tensors(path,
                      fmt::format("'{}' must have a row of real numbers for each sample", name));
     }
   }
   const at::Tensor& inputs = tensors.at("inputs");
   const at::Tensor& targets = tensors.at("targets");
+  if (!targets.defined()) {
+    return {.inputs = inputs};
+  }
   if (inputs.size(0) != targets.size(0)) {
     refuse_tensors(path,
                    fmt::format("it has {} inputs but {} targets", inputs.size(0), targets.size(0)));
   }
-  return {.inputs = inputs, .targets = as_targets(targets, path)};
+  return {.inputs = inputs, .targets = as_targets(targets, path, loss)};
 }
 
-Examples rows_of(const Examples& all, std::int64_t first, std::int64_t end) {
-  return {.inputs = all.inputs.slice(0, first, end), .targets = all.targets.slice(0, first, end)};
+bool has_labels(const Examples& examples) {
+  const at::Tensor& targets = examples.targets;
+  return targets.defined() &&
+         (targets.is_floating_point() || targets.ne(kNoLabel).any().item<bool>());
+}
+
+Examples with_labels(Examples examples, const fs::path& path) {
+  if (!has_labels(examples)) {
+    refuse_tensors(path, "it has no tensor 'targets' with labels; it needs 'inputs' and 'targets'");
+  }
+  return examples;
+}
+
+Examples rows_of(const Examples& all, const std::vector<std::int64_t>& numbers) {
+  if (std::ssize(numbers) == all.inputs.size(0)) {
+    return all;
+  }
+  const at::Tensor rows = at::tensor(at::IntArrayRef(numbers), at::kLong);
+  return {.inputs = all.inputs.index_select(0, rows), .targets = all.targets.index_select(0, rows)};
+}
+
+bool are_probabilities(const at::Tensor& targets) {
+  if (targets.dim() < 2 || targets.size(1) < 2 || targets.numel() == 0) {
+    return false;
+  }
+  // As far as probabilities are off that were saved in 16 bits, or with few digits.
+  constexpr double kTolerance = 0.011;
+  return targets.ge(0).all().item<bool>() && targets.sum(1, /*keepdim=*/false, at::kDouble)
+                                                 .sub_(1)
+                                                 .abs_()
+                                                 .le(kTolerance)
+                                                 .all()
+                                                 .item<bool>();
+}
+
+/// What to keep even when some samples are chosen: their class, or the tenth of the range that a
+/// value to predict is in, if the file is sorted by that. Otherwise all are alike.
+std::vector<std::int64_t> strata_of(const at::Tensor& targets) {
+  const std::int64_t rows = targets.size(0);
+  at::Tensor strata = at::zeros({rows}, at::kLong);
+  if (!targets.is_floating_point()) {
+    strata = targets.dim() == 1 ? targets : strata;
+  } else if (targets.dim() == 2 && are_probabilities(targets)) {
+    strata = targets.argmax(1);
+  } else if (targets.numel() == rows && rows > 0) {
+    const at::Tensor steps = targets.flatten().diff();
+    if (steps.ge(0).all().item<bool>() || steps.le(0).all().item<bool>()) {
+      strata = at::arange(rows, at::kLong).mul_(10).div_(rows, "floor");
+    }
+  }
+  const std::int64_t* first = strata.const_data_ptr<std::int64_t>();
+  return {first, first + rows};
 }
 
 std::string describe_sample(const Examples& examples) {
@@ -77,56 +144,149 @@ std::string describe_sample(const Examples& examples) {
                      describe(examples.targets));
 }
 
-TensorData read_pair(const fs::path& folder, bool test_only) {
-  TensorData data{.test = read_examples(folder / kTestTensors)};
-  // Even a test needs the training file if there is one, since it may have more classes.
+void hold_out_a_tenth(TensorData& data, const fs::path& path) {
+  if (data.train.inputs.size(0) < 2) {
+    refuse_tensors(path, "one sample cannot be divided into training and test data");
+  }
+  std::vector<std::int64_t> training;
+  const std::vector<bool> marks = datasets::last_tenth_of_each_class(strata_of(data.train.targets));
+  for (std::int64_t row = 0; row < std::ssize(marks); ++row) {
+    (marks[row] ? data.test_rows : training).push_back(row);
+  }
+  data.test_file = path;
+  data.test = rows_of(data.train, data.test_rows);
+  data.train = rows_of(data.train, training);
+  data.notes.push_back(fmt::format(
+      "there is no test file with labels, so a tenth of {} is held out", path.string()));
+}
+
+std::vector<fs::path> split_files_in(const fs::path& folder) {
+  std::vector<fs::path> files;
   std::error_code ignored;
-  const bool needs_training = !test_only || fs::exists(folder / kTrainTensors, ignored);
-  data.train = needs_training ? read_examples(folder / kTrainTensors) : rows_of(data.test, 0, 0);
+  for (const fs::path& file : fs::directory_iterator(folder.empty() ? "." : folder, ignored)) {
+    if (file.extension() == ".safetensors" && !file.filename().string().starts_with('.') &&
+        datasets::part_named(file.stem()) != Part::none) {
+      files.push_back(folder / file.filename());
+    }
+  }
+  std::ranges::sort(files);
+  return files;
+}
+
+struct TensorPaths {
+  std::optional<fs::path> train{};
+  /// The better first.
+  std::vector<fs::path> tests{};
+};
+
+TensorPaths find_tensor_files(const DataRequest& request) {
+  const fs::path& path = request.path;
+  std::error_code ignored;
+  const bool is_folder = fs::is_directory(path, ignored);
+  std::vector<fs::path> files = split_files_in(is_folder ? path : path.parent_path());
+  if (!is_folder) {
+    // A file that is named after a split stands for all of its data set's.
+    const bool is_split =
+        datasets::part_named(path.stem()) != Part::none && fs::exists(path, ignored);
+    std::erase_if(files, [&](const fs::path& file) {
+      return !is_split ||
+             datasets::rest_of_name(file.stem()) != datasets::rest_of_name(path.stem());
+    });
+  }
+  TensorPaths paths{.train = datasets::path_of_part(files, Part::train)};
+  if (!is_folder && request.is_final_test) {
+    paths.tests = {path};
+    return paths;
+  }
+  if (!is_folder && !paths.train) {
+    return {.train = path};
+  }
+  for (const Part part : {Part::validation, Part::test}) {
+    if (const std::optional<fs::path> file = datasets::path_of_part(files, part)) {
+      paths.tests.insert(request.is_final_test ? paths.tests.begin() : paths.tests.end(), *file);
+    }
+  }
+  if (!paths.train && (!request.test_only || paths.tests.empty())) {
+    refuse_tensors(path, "it has no train.safetensors");
+  }
+  return paths;
+}
+
+TensorData read_splits(const DataRequest& request, const std::string& loss) {
+  const auto [train, tests] = find_tensor_files(request);
+  TensorData data;
+  // Even a test needs the training file if there is one, since it may have more classes.
+  if (train) {
+    data.train = with_labels(read_examples(*train, loss), *train);
+  }
+  for (const fs::path& file : tests) {
+    if (data.test.inputs.defined()) {
+      data.validates = !request.is_final_test;
+      data.notes.push_back(data.validates
+                               ? fmt::format("validating on {}; millrace-eval tests on {}",
+                                             data.test_file.string(), file.string())
+                               : fmt::format("testing on {}; {} is not used",
+                                             data.test_file.string(), file.string()));
+    } else if (Examples test = read_examples(file, loss);
+               has_labels(test) || request.predicts || !train || file == request.path) {
+      data.test = request.predicts ? test : with_labels(test, file);
+      data.test_file = file;
+    } else {
+      data.notes.push_back(fmt::format("{} is not used, since it has no labels", file.string()));
+    }
+  }
+  if (!data.test.inputs.defined()) {
+    hold_out_a_tenth(data, train.value());
+    return data;
+  }
+  data.test_rows.resize(data.test.inputs.size(0));
+  std::iota(data.test_rows.begin(), data.test_rows.end(), 0);
+  if (!has_labels(data.test)) {
+    data.test.targets = at::full({data.test.inputs.size(0)}, kNoLabel, at::kLong);
+    data.train = {};
+  }
+  if (!data.train.inputs.defined()) {
+    data.train = rows_of(data.test, {});
+  }
   if (describe_sample(data.train) != describe_sample(data.test)) {
-    refuse_tensors(folder, fmt::format("a training sample is {}, but a test sample is {}",
-                                       describe_sample(data.train), describe_sample(data.test)));
+    refuse_tensors(request.path,
+                   fmt::format("a training sample is {}, but a test sample is {}",
+                               describe_sample(data.train), describe_sample(data.test)));
   }
   return data;
 }
 
-TensorData hold_out_a_tenth(const fs::path& path) {
-  const Examples all = read_examples(path);
-  const std::int64_t size = all.inputs.size(0);
-  if (size < 2) {
-    refuse_tensors(path, "one sample cannot be divided into training and test data");
+std::int64_t count_classes(const TensorData& data, const std::string& loss) {
+  const at::Tensor& train = data.train.targets;
+  const at::Tensor& test = data.test.targets;
+  if (!test.is_floating_point()) {
+    return std::max({train.numel() > 0 ? train.max().item<std::int64_t>() : 0,
+                     test.max().item<std::int64_t>(), std::int64_t{0}}) +
+           1;
   }
-  const std::int64_t training = size - std::max<std::int64_t>(size / 10, 1);
-  return {.train = rows_of(all, 0, training), .test = rows_of(all, training, size)};
+  const bool by_default =
+      (train.numel() == 0 || are_probabilities(train)) && are_probabilities(test);
+  return (loss.empty() ? by_default : loss == "cross-entropy") ? test.size(1) : 0;
 }
 
 }  // namespace
 
 bool holds_tensors(const fs::path& path) {
-  std::error_code ignored;
-  return path.extension() == ".safetensors" || fs::exists(path / kTestTensors, ignored) ||
-         fs::exists(path / kTrainTensors, ignored);
+  return path.extension() == ".safetensors" || !split_files_in(path).empty();
 }
 
-TensorData read_tensors(const DataRequest& request) {
-  const fs::path& path = request.path;
-  std::error_code ignored;
-  const bool is_half = path.filename() == kTrainTensors || path.filename() == kTestTensors;
-  const fs::path folder = is_half ? path.parent_path() : path;
-  const bool is_folder = fs::is_directory(path, ignored);
-  const bool is_pair = (is_folder || is_half) && fs::exists(folder / kTestTensors, ignored);
-  TensorData data = is_pair ? read_pair(folder, request.test_only)
-                            : hold_out_a_tenth(is_folder ? folder / kTrainTensors : path);
-
-  for (const at::Tensor& targets : {data.train.targets, data.test.targets}) {
-    if (!targets.is_floating_point() && targets.numel() > 0) {
-      data.classes = std::max(data.classes, targets.max().item<std::int64_t>() + 1);
-    }
-  }
+TensorData read_tensors(const DataRequest& request, const std::string& loss) {
+  TensorData data = read_splits(request, loss);
+  data.classes = count_classes(data, loss);
   const SampleCounts counts = apply_limits(
       request.limits, {.train = data.train.inputs.size(0), .test = data.test.inputs.size(0)});
-  data.train = rows_of(data.train, 0, counts.train);
-  data.test = rows_of(data.test, 0, counts.test);
+  data.train =
+      rows_of(data.train, datasets::first_samples(strata_of(data.train.targets), counts.train));
+  std::vector<std::int64_t> chosen =
+      datasets::first_samples(strata_of(data.test.targets), counts.test);
+  data.test = rows_of(data.test, chosen);
+  std::ranges::transform(chosen, chosen.begin(), [&](auto row) { return data.test_rows[row]; });
+  data.test_rows = std::move(chosen);
   return data;
 }
 

@@ -10,15 +10,22 @@ namespace millrace::experiments {
 struct TensorData {
   Examples train{};
   Examples test{};
-  /// 0 for real values.
+  /// 0 for values to predict. Otherwise real targets are the classes' probabilities.
   std::int64_t classes = 0;
+  /// The file of the test samples, and where they are in it.
+  std::filesystem::path test_file{};
+  std::vector<std::int64_t> test_rows{};
+  // As in Dataset.
+  std::vector<std::string> notes{};
+  bool validates = false;
 };
 
-/// Whether `path` is a safetensors file, or a folder with train.safetensors or test.safetensors.
+/// Whether `path` is a safetensors file, or a folder with one that is named after a split.
 bool holds_tensors(const std::filesystem::path& path);
 
-/// Throws InvalidArgument, naming the file and what is wrong with it.
-TensorData read_tensors(const DataRequest& request);
+/// `loss` is the value of `--loss`, or empty. Throws InvalidArgument, naming the file and what is
+/// wrong with it.
+TensorData read_tensors(const DataRequest& request, const std::string& loss = {});
 
 /// Along dimension 1.
 Normalization measure_normalization(const at::Tensor& inputs);

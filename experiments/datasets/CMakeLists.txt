@@ -5,12 +5,14 @@ millrace_add_library(millrace_datasets
     class_folders.cpp
     dataset.cpp
     download.cpp
+    exif.cpp
     gzip_file.cpp
     http.cpp
     idx.cpp
     image_file.cpp
     image_folder.cpp
     jpeg_decoder.cpp
+    leptonica_decoder.cpp
     mnist.cpp
     official_files.cpp
     pickle.cpp
@@ -19,11 +21,14 @@ millrace_add_library(millrace_datasets
     recognition.cpp
     refusal.cpp
     resize.cpp
+    sample_order.cpp
     shapes.cpp
+    split_folders.cpp
+    split_names.cpp
     tar.cpp
   DEPENDS
     millrace_file millrace_fmt
-    curl::headers JPEG::JPEG LibArchive::LibArchive libmd::libmd PNG::PNG ZLIB::ZLIB
+    curl::headers leptonica::headers JPEG::JPEG LibArchive::LibArchive libmd::libmd PNG::PNG ZLIB::ZLIB
     ${CMAKE_DL_LIBS})
 
 millrace_unity(millrace_datasets)

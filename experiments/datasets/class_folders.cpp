@@ -1,13 +1,16 @@
 #include "experiments/datasets/class_folders.h"
 
 #include <fmt/format.h>
+#include <unistd.h>
 
 #include <algorithm>
 #include <charconv>
+#include <functional>
 #include <optional>
 #include <utility>
 
 #include "experiments/datasets/refusal.h"
+#include "experiments/datasets/sample_order.h"
 #include "experiments/datasets/text.h"
 
 namespace millrace::experiments::datasets {
@@ -26,25 +29,43 @@ fs::file_type type_of(const fs::directory_entry& entry) {
   return entry.status(ignored).type();
 }
 
-bool is_image(const fs::directory_entry& entry) {
-  const std::string extension = lower_case(entry.path().extension().string());
-  return (extension == ".png" || extension == ".jpg" || extension == ".jpeg") &&
-         !is_hidden(entry.path()) && type_of(entry) == fs::file_type::regular;
+bool has_extension(const fs::path& path, std::initializer_list<std::string_view> extensions) {
+  return std::ranges::count(extensions, lower_case(path.extension().string())) > 0;
 }
 
-std::vector<fs::path> images_under(const fs::path& folder, std::int64_t& strays) {
-  std::vector<fs::path> images;
-  for (fs::recursive_directory_iterator entry(folder), end; entry != end; ++entry) {
-    if (is_hidden(entry->path())) {
-      entry.disable_recursion_pending();
-    } else if (is_image(*entry)) {
-      images.push_back(entry->path());
-    } else if (type_of(*entry) != fs::file_type::directory) {
-      ++strays;
-    }
+/// By torchvision's list. A link that leads nowhere counts, and is refused when it is read.
+bool is_image(const fs::directory_entry& entry) {
+  // macOS keeps each file's attributes in one of the same name, after "._".
+  return has_extension(entry.path(), {".jpg", ".jpeg", ".png", ".ppm", ".bmp", ".pgm", ".tif",
+                                      ".tiff", ".webp"}) &&
+         !entry.path().filename().string().starts_with("._") &&
+         type_of(entry) != fs::file_type::directory;
+}
+
+bool is_other_picture(const fs::path& path) {
+  return has_extension(path, {".avif", ".dcm", ".exr", ".gif", ".heic", ".heif", ".jfif", ".jp2",
+                              ".jpe", ".jxl", ".pbm", ".pnm", ".svg", ".tga"});
+}
+
+/// Calls `visit` with each file and hidden folder, until that returns true. `above` are the folders
+/// on the way here, to which a link may lead back.
+bool walk(const fs::path& folder, const std::function<bool(const fs::directory_entry&)>& visit,
+          std::vector<fs::path> above = {}) {
+  const fs::path place = fs::canonical(folder);
+  if (std::ranges::count(above, place) > 0) {
+    return false;
   }
-  std::ranges::sort(images, {}, &fs::path::native);
-  return images;
+  above.push_back(place);
+  return std::ranges::any_of(fs::directory_iterator(folder), [&](const fs::directory_entry& entry) {
+    return type_of(entry) == fs::file_type::directory && !is_hidden(entry.path())
+               ? walk(entry.path(), visit, above)
+               : visit(entry);
+  });
+}
+
+/// A link from a class to the folder of all classes would give it the others' images.
+std::vector<fs::path> parent_of(const fs::path& folder) {
+  return {fs::canonical(fs::absolute(folder).parent_path())};
 }
 
 std::optional<std::int64_t> number_at_end(const fs::path& path) {
@@ -95,37 +116,83 @@ bool holds_image(const fs::path& folder) {
   return std::any_of(fs::directory_iterator(folder, ignored), fs::directory_iterator(), is_image);
 }
 
-ClassFolders list_classes(const fs::path& folder) {
-  ClassFolders listing;
-  for (const fs::path& each : subfolders(folder)) {
-    if (std::vector<fs::path> images = images_under(each, listing.strays); !images.empty()) {
-      listing.classes[each.filename().string()] = std::move(images);
-    }
-  }
-  return listing;
+std::vector<fs::path> subfolders_with_images(const fs::path& folder) {
+  std::vector<fs::path> folders = subfolders(folder);
+  std::erase_if(folders, [](const fs::path& each) {
+    return ::access(each.c_str(), R_OK | X_OK) != 0 || !walk(each, is_image, parent_of(each));
+  });
+  return folders;
 }
 
-std::vector<LabelledFile> in_sample_order(const ClassFolders& split, const ClassFolders& all) {
-  std::map<std::string, std::int64_t> labels;
-  for (const auto& [name, images] : all.classes) {
-    labels.emplace(name, std::ssize(labels));
+std::vector<fs::path> images_under(const fs::path& folder, std::vector<fs::path>& left_out) {
+  std::vector<fs::path> images;
+  const auto sort_out = [&](const fs::directory_entry& entry) {
+    if (is_image(entry)) {
+      images.push_back(entry.path());
+    } else if (!is_hidden(entry.path()) || holds_image(entry.path())) {
+      left_out.push_back(entry.path());
+    }
+    return false;
+  };
+  walk(folder, sort_out, parent_of(fs::canonical(folder)));
+  std::ranges::sort(images, {}, &fs::path::native);
+  return images;
+}
+
+ClassFolders list_classes(const fs::path& folder, std::vector<fs::path>& left_out) {
+  for (const fs::directory_entry& entry : fs::directory_iterator(folder)) {
+    if (!is_hidden(entry.path()) && type_of(entry) == fs::file_type::not_found) {
+      refuse(entry.path(), "is a link that leads nowhere, and may be a class; mend or remove it");
+    }
+    if (is_image(entry) || (is_hidden(entry.path()) && holds_image(entry.path()))) {
+      left_out.push_back(entry.path());
+    }
   }
-  std::multimap<std::size_t, LabelledFile> by_turn;
-  for (const auto& [name, images] : split.classes) {
-    if (!labels.contains(name)) {
+  ClassFolders classes;
+  for (const fs::path& each : subfolders(folder)) {
+    std::vector<fs::path> others;
+    if (std::vector<fs::path> images = images_under(each, others); !images.empty()) {
+      classes[each.filename().string()] = std::move(images);
+    } else if (const auto other = std::ranges::find_if(others, is_other_picture);
+               other != others.end()) {
+      refuse(each, fmt::format("has no image that can be read, only such as {}; convert them to "
+                               "PNG or JPEG",
+                               other->filename().string()));
+    } else {
+      others = {each};
+    }
+    left_out.insert(left_out.end(), others.begin(), others.end());
+  }
+  return classes;
+}
+
+std::vector<LabelledFile> in_sample_order(const ClassFolders& split,
+                                          const std::vector<std::string>& classes) {
+  std::vector<LabelledFile> files;
+  for (const auto& [name, images] : split) {
+    const auto found = std::ranges::find(classes, name);
+    if (found == classes.end()) {
       refuse(images.front(),
              fmt::format("is of the class '{}', which has no training images", name));
     }
-    for (std::size_t turn = 0; turn < images.size(); ++turn) {
-      by_turn.emplace(turn, LabelledFile{images[turn], labels[name]});
+    for (const fs::path& image : images) {
+      files.push_back({image, found - classes.begin()});
     }
   }
-  std::vector<LabelledFile> files;
-  for (auto& [turn, file] : by_turn) {
-    files.push_back(std::move(file));
+  if (auto numbered = in_numbered_order(files)) {
+    return *std::move(numbered);
   }
-  auto numbered = in_numbered_order(files);
-  return numbered ? *std::move(numbered) : std::move(files);
+  std::vector<LabelledFile> ordered;
+  for (const std::int64_t sample : in_turns(labels_of(files))) {
+    ordered.push_back(std::move(files[sample]));
+  }
+  return ordered;
+}
+
+std::vector<std::int64_t> labels_of(const std::vector<LabelledFile>& files) {
+  std::vector<std::int64_t> labels;
+  std::ranges::transform(files, std::back_inserter(labels), &LabelledFile::label);
+  return labels;
 }
 
 }  // namespace millrace::experiments::datasets

@@ -8,30 +8,37 @@
 
 namespace millrace::experiments::datasets {
 
-/// The image files under each subfolder of a folder.
-struct ClassFolders {
-  /// By the name of the subfolder, and sorted. A subfolder without images is no class.
-  std::map<std::string, std::vector<std::filesystem::path>> classes{};
-  /// Files beside the images that are not named as PNG or JPEG files.
-  std::int64_t strays = 0;
-};
-
 /// Without the hidden ones, and sorted.
 std::vector<std::filesystem::path> subfolders(const std::filesystem::path& folder);
 
 /// Whether an image lies directly in `folder`.
 bool holds_image(const std::filesystem::path& folder);
 
-ClassFolders list_classes(const std::filesystem::path& folder);
+/// The subfolders with an image at any depth.
+std::vector<std::filesystem::path> subfolders_with_images(const std::filesystem::path& folder);
+
+/// At any depth and through links, sorted. Adds what it passes over to `left_out`.
+std::vector<std::filesystem::path> images_under(const std::filesystem::path& folder,
+                                                std::vector<std::filesystem::path>& left_out);
+
+/// The image files by class, which is the name of their subfolder.
+using ClassFolders = std::map<std::string, std::vector<std::filesystem::path>>;
+
+/// A subfolder without images is no class. Throws InvalidArgument if it has pictures of a format
+/// that is not read.
+ClassFolders list_classes(const std::filesystem::path& folder,
+                          std::vector<std::filesystem::path>& left_out);
 
 struct LabelledFile {
   std::filesystem::path path;
   std::int64_t label;
 };
 
-/// The files of `split`, labelled by the place of their class in `all`. Files that are numbered
-/// through the whole split keep that order. Otherwise the classes take turns, so that the first few
-/// samples are not all of one class.
-std::vector<LabelledFile> in_sample_order(const ClassFolders& split, const ClassFolders& all);
+/// The files of `split`, labelled by the place of their class in `classes`. Files that are numbered
+/// through the whole split keep that order. Otherwise the classes take turns.
+std::vector<LabelledFile> in_sample_order(const ClassFolders& split,
+                                          const std::vector<std::string>& classes);
+
+std::vector<std::int64_t> labels_of(const std::vector<LabelledFile>& files);
 
 }  // namespace millrace::experiments::datasets

@@ -40,7 +40,7 @@ Dataset read_dataset(const DataRequest& request) try {
   if (request.name == "shapes") {
     throw InvalidArgument("--dataset shapes is generated and reads no files; leave out --data");
   }
-  const auto [name, place] = datasets::locate_dataset(request.name, request.path);
+  const auto [name, place] = datasets::locate_dataset(request);
   Dataset data = name == "cifar10"  ? datasets::read_cifar10(place, request)
                  : name == "folder" ? datasets::read_image_folder(place, request)
                                     : datasets::read_mnist(place, name, request);

@@ -40,35 +40,41 @@ bool is_in_place(const RemoteFile& file, const fs::path& path) {
          std::ranges::count(file.sha256, sha256_of(input.read(input.size()))) > 0;
 }
 
-/// Into memory, so that not even a killed process leaves a partial file behind.
-std::string fetch_checked(const RemoteFile& file, const datasets::HttpRequest& request) {
-  std::string content = datasets::http_get(request);
-  if (const std::string found = sha256_of(content); std::ranges::count(file.sha256, found) == 0) {
+void fetch_checked(const RemoteFile& file, const datasets::HttpRequest& request) {
+  datasets::http_get(request);
+  const std::string found = sha256_of(fs::exists(request.file) ? io::read_file(request.file) : "");
+  if (std::ranges::count(file.sha256, found) == 0) {
+    fs::remove(request.file);
     throw datasets::TransferError(
         fmt::format("its SHA-256 checksum is {}, not the published {}", found, file.sha256.front()),
         /*may_pass=*/true);
   }
-  return content;
 }
 
-std::string fetch_patiently(const RemoteFile& file, const std::string& url,
-                            const DownloadProgress& progress, const Patience& patience) {
+/// `part` outlasts a failure, and the next run goes on with it.
+void fetch_patiently(const RemoteFile& file, const std::string& url, const fs::path& part,
+                     const DownloadProgress& progress, const Patience& patience) {
   const auto report = [&](std::int64_t done, std::int64_t total) {
     if (progress) {
       progress(file.name, done, total > 0 ? total : file.bytes);
     }
   };
-  auto pause = patience.pause;
-  for (int attempt = 1;; ++attempt, pause *= 2) {
+  std::uintmax_t furthest = 0;
+  for (int failures = 0;;) {
     try {
-      return fetch_checked(file, {url, file.bytes, patience.timeout, report});
+      fetch_checked(file, {url, part, file.bytes, patience.timeout, report});
+      return;
     } catch (const datasets::TransferError& error) {
-      if (!error.may_pass() || attempt >= patience.attempts) {
+      // An attempt that got further than all before it starts the count anew.
+      const std::uintmax_t reached = fs::exists(part) ? fs::file_size(part) : 0;
+      failures = reached > furthest ? 1 : failures + 1;
+      furthest = std::max(furthest, reached);
+      if (!error.may_pass() || failures >= patience.attempts) {
         throw Error(fmt::format("cannot download {}: {}; try another server with --mirror", url,
                                 error.what()));
       }
     }
-    std::this_thread::sleep_for(pause);
+    std::this_thread::sleep_for(patience.pause * (1U << (failures - 1U)));
   }
 }
 
@@ -103,7 +109,10 @@ void download_files(const std::vector<RemoteFile>& files, const fs::path& folder
   for (const RemoteFile& file : files) {
     if (!is_in_place(file, folder / file.name)) {
       const std::string url = base_url + (base_url.ends_with('/') ? "" : "/") + file.name;
-      io::write_atomically(folder / file.name, fetch_patiently(file, url, progress, patience));
+      const fs::path part = folder / (file.name + ".part");
+      fetch_patiently(file, url, part, progress, patience);
+      io::write_atomically(folder / file.name, io::read_file(part));
+      fs::remove(part);
     }
   }
 }

@@ -30,6 +30,7 @@ struct RemoteFile {
 };
 
 struct Patience {
+  /// In a row that get no further.
   int attempts = 4;
   /// Before the second attempt. It doubles with each further one.
   std::chrono::milliseconds pause{1000};

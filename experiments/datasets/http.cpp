@@ -5,8 +5,11 @@
 #include <fmt/format.h>
 
 #include <array>
+#include <cerrno>
 #include <exception>
+#include <fstream>
 #include <memory>
+#include <system_error>
 #include <utility>
 
 namespace millrace::experiments::datasets {
@@ -44,18 +47,28 @@ class Curl {
 /// What libcurl's callbacks share. An exception must not unwind through them.
 struct Transfer {
   const HttpRequest& request;
-  std::string body{};
+  /// In the file, before this transfer and now.
+  std::int64_t start = 0;
+  std::int64_t size = start;
+  std::ofstream file{};
   std::exception_ptr failure{};
 
   static std::size_t receive(char* bytes, std::size_t /*one*/, std::size_t count, void* self) {
     Transfer& transfer = *static_cast<Transfer*>(self);
     try {
-      if (std::cmp_greater(transfer.body.size() + count, transfer.request.max_bytes)) {
+      if (std::cmp_greater(transfer.size + count, transfer.request.max_bytes)) {
         throw TransferError(fmt::format("the server sends more than the file's {} bytes",
                                         transfer.request.max_bytes),
                             /*may_pass=*/false);
       }
-      transfer.body.append(bytes, count);
+      if (!transfer.file.is_open()) {
+        transfer.file.open(transfer.request.file, std::ios::binary | std::ios::app);
+      }
+      if (!transfer.file.write(bytes, static_cast<std::streamsize>(count)).flush()) {
+        throw Error(fmt::format("cannot write {}: {}", transfer.request.file.string(),
+                                std::generic_category().message(errno)));
+      }
+      transfer.size += static_cast<std::int64_t>(count);
       return count;
     } catch (...) {
       transfer.failure = std::current_exception();
@@ -68,7 +81,8 @@ struct Transfer {
     Transfer& transfer = *static_cast<Transfer*>(self);
     try {
       // Until the body begins, libcurl's figures may be those of a redirect.
-      transfer.request.progress(std::ssize(transfer.body), transfer.body.empty() ? 0 : total);
+      transfer.request.progress(
+          transfer.size, transfer.size > transfer.start && total > 0 ? transfer.start + total : 0);
       return 0;
     } catch (...) {
       transfer.failure = std::current_exception();
@@ -89,14 +103,18 @@ bool is_final(CURLcode result, long status) {
 
 }  // namespace
 
-std::string http_get(const HttpRequest& request) {
+void http_get(const HttpRequest& request) {
   static const Curl curl;
   Transfer transfer{request};
+  if (std::filesystem::exists(request.file)) {
+    transfer.size = transfer.start = static_cast<std::int64_t>(file_size(request.file));
+  }
   std::array<char, CURL_ERROR_SIZE> message{};
   const std::unique_ptr<CURL, void (*)(CURL*)> handle(curl.init(), curl.cleanup);
   const auto set = [&](CURLoption option, auto value) { curl.setopt(handle.get(), option, value); };
   const long seconds = request.timeout.count();
   set(CURLOPT_URL, request.url.c_str());
+  set(CURLOPT_RESUME_FROM_LARGE, curl_off_t{transfer.start});
   set(CURLOPT_USERAGENT, "millrace");
   set(CURLOPT_FOLLOWLOCATION, 1L);
   set(CURLOPT_MAXREDIRS, 10L);
@@ -116,11 +134,17 @@ std::string http_get(const HttpRequest& request) {
   if (transfer.failure) {
     std::rethrow_exception(transfer.failure);
   }
-  if (result == CURLE_OK) {
-    return std::move(transfer.body);
-  }
   long status = 0;
   curl.getinfo(handle.get(), CURLINFO_RESPONSE_CODE, &status);
+  constexpr long kRangeNotSatisfiable = 416;
+  if (transfer.start > 0 && (result == CURLE_RANGE_ERROR || status == kRangeNotSatisfiable)) {
+    std::filesystem::remove(request.file);
+    http_get(request);
+    return;
+  }
+  if (result == CURLE_OK) {
+    return;
+  }
   throw TransferError(message.data(), /*may_pass=*/!is_final(result, status));
 }
 

@@ -4,6 +4,7 @@
 
 #include <chrono>
 #include <cstdint>
+#include <filesystem>
 #include <functional>
 #include <string>
 
@@ -22,6 +23,8 @@ class TransferError : public Error {
 
 struct HttpRequest {
   std::string url;
+  /// The body is appended to it. What it holds already is not asked for.
+  std::filesystem::path file;
   std::int64_t max_bytes;
   /// For connecting, and for a transfer that stands still.
   std::chrono::seconds timeout;
@@ -29,7 +32,8 @@ struct HttpRequest {
   std::function<void(std::int64_t done, std::int64_t total)> progress;
 };
 
-/// The body of the response, after redirects. Throws TransferError, or Error without libcurl.
-std::string http_get(const HttpRequest& request);
+/// Follows redirects, and starts over if the server takes no ranges. Throws TransferError, or Error
+/// without libcurl or room on the disk.
+void http_get(const HttpRequest& request);
 
 }  // namespace millrace::experiments::datasets

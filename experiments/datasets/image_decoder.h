@@ -4,6 +4,8 @@
 #include <cstdio>
 #include <filesystem>
 #include <memory>
+#include <string>
+#include <string_view>
 
 #include "experiments/datasets/image_file.h"
 
@@ -22,11 +24,22 @@ class ImageDecoder {
 
   virtual ImageShape read_header(std::FILE* file) = 0;
   /// After `read_header`. Writes in the order [row, column, channel].
-  virtual void read_pixels(std::uint8_t* pixels) = 0;
+  virtual void read_pixels(std::uint16_t* pixels) = 0;
+
+  /// After `read_header`. The pixels have yet to be turned by it.
+  [[nodiscard]] const std::string& exif() const { return exif_; }
+
+ protected:
+  void set_exif(std::string_view exif) { exif_ = exif; }
+
+ private:
+  std::string exif_;
 };
 
 /// `origin` is for error messages.
 std::unique_ptr<ImageDecoder> make_png_decoder(const std::filesystem::path& origin);
 std::unique_ptr<ImageDecoder> make_jpeg_decoder(const std::filesystem::path& origin);
+/// For BMP, GIF, PNM, TIFF and WebP.
+std::unique_ptr<ImageDecoder> make_leptonica_decoder(const std::filesystem::path& origin);
 
 }  // namespace millrace::experiments::datasets

@@ -11,22 +11,25 @@ struct ImageShape {
   std::int64_t channels = 0;
   std::int64_t height = 0;
   std::int64_t width = 0;
+  /// Whether white is 65535, and not 255.
+  bool is_deep = false;
 
-  [[nodiscard]] std::int64_t bytes() const { return channels * height * width; }
+  [[nodiscard]] std::int64_t values() const { return channels * height * width; }
   bool operator==(const ImageShape&) const = default;
 };
 
-// These read PNG and JPEG, told apart by content, and throw InvalidArgument.
+// These tell formats apart by content, turn an image upright as its EXIF data says, and throw
+// InvalidArgument.
 
 ImageShape read_image_shape(const std::filesystem::path& path);
 
 struct Image {
   ImageShape shape;
   /// In the order [channel, row, column].
-  std::vector<std::uint8_t> pixels;
+  std::vector<std::uint16_t> pixels;
 };
 
-/// Drops alpha and the low bits of 16-bit samples, and applies no colour profile or rotation.
+/// Drops alpha, and applies no colour profile.
 Image read_image(const std::filesystem::path& path);
 
 }  // namespace millrace::experiments::datasets

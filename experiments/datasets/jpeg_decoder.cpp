@@ -6,6 +6,7 @@
 #include <jerror.h>
 
 #include <array>
+#include <limits>
 #include <utility>
 #include <vector>
 
@@ -27,14 +28,21 @@ class JpegDecoder : public ImageDecoder {
 
   ImageShape read_header(std::FILE* file) override {
     jpeg_stdio_src(&jpeg_, file);
+    jpeg_save_markers(&jpeg_, JPEG_APP0 + 1, std::numeric_limits<std::uint16_t>::max());
     jpeg_read_header(&jpeg_, TRUE);
+    for (const auto* marker = jpeg_.marker_list; marker != nullptr; marker = marker->next) {
+      const std::string_view data(reinterpret_cast<const char*>(marker->data), marker->data_length);
+      if (data.starts_with("Exif") && exif().empty()) {
+        set_exif(data);
+      }
+    }
     if (jpeg_.out_color_space != JCS_GRAYSCALE && jpeg_.out_color_space != JCS_CMYK) {
       jpeg_.out_color_space = JCS_RGB;
     }
     return {jpeg_.out_color_space == JCS_GRAYSCALE ? 1 : 3, jpeg_.image_height, jpeg_.image_width};
   }
 
-  void read_pixels(std::uint8_t* pixels) override {
+  void read_pixels(std::uint16_t* pixels) override {
     jpeg_start_decompress(&jpeg_);
     std::vector<JSAMPLE> row(std::size_t{jpeg_.output_width} * jpeg_.output_components);
     while (jpeg_.output_scanline < jpeg_.output_height) {
@@ -47,7 +55,7 @@ class JpegDecoder : public ImageDecoder {
 
  private:
   /// JPEG files store each ink inverted, as Photoshop began to.
-  static std::uint8_t* copy_as_rgb(const std::vector<JSAMPLE>& cmyk, std::uint8_t* rgb) {
+  static std::uint16_t* copy_as_rgb(const std::vector<JSAMPLE>& cmyk, std::uint16_t* rgb) {
     for (std::size_t i = 0; i < cmyk.size(); i += 4) {
       for (std::size_t ink = 0; ink < 3; ++ink) {
         *rgb++ = static_cast<std::uint8_t>(((cmyk[i + ink] * cmyk[i + 3]) + 127) / 255);

@@ -10,9 +10,10 @@
 #include <vector>
 
 #include "experiments/datasets/cifar10.h"
-#include "experiments/datasets/image_folder.h"
 #include "experiments/datasets/mnist.h"
 #include "experiments/datasets/refusal.h"
+#include "experiments/datasets/split_folders.h"
+#include "experiments/datasets/tar.h"
 
 namespace millrace::experiments::datasets {
 namespace {
@@ -57,7 +58,8 @@ fs::path locate_named(const std::string& name, const fs::path& path) {
 
 std::vector<Location> everything_in(const fs::path& path) {
   std::vector<Location> found;
-  if (const auto place = find_cifar10(path)) {
+  if (const auto place = find_cifar10(path);
+      place && (fs::is_directory(path) || is_archive(path))) {
     found.push_back({"cifar10", *place});
   }
   if (!fs::is_directory(path)) {
@@ -79,19 +81,29 @@ std::vector<Location> everything_in(const fs::path& path) {
 
 }  // namespace
 
-Location locate_dataset(const std::string& name, const fs::path& path) {
+Location locate_dataset(const DataRequest& request) {
+  const std::string& name = request.name;
+  const fs::path& path = request.path;
   if (!fs::exists(path)) {
     refuse(path, "does not exist; --download fetches cifar10, mnist or fashion-mnist into it");
+  }
+  // A folder to predict is taken whole, whatever lies further down.
+  if (request.predicts && (name.empty() || name == "folder") && holds_image(path)) {
+    return {"folder", path};
   }
   if (!name.empty()) {
     return {name, locate_named(name, path)};
   }
   const std::vector<Location> found = everything_in(path);
+  if (found.empty() && request.is_final_test && fs::is_directory(path) &&
+      (holds_image(path) || !subfolders_with_images(path).empty())) {
+    return {"folder", path};
+  }
   if (found.empty()) {
     refuse_cifar100(path);
     refuse(path,
            "is not recognised as a data set: cifar10 (batch files or their .tar.gz), mnist or "
-           "fashion-mnist (IDX files), folder (a folder of PNG or JPEG images for each class) or "
+           "fashion-mnist (IDX files), folder (a folder of images for each class) or "
            "tensors (safetensors files of inputs and targets)");
   }
   if (found.size() > 1) {

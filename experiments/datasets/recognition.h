@@ -3,6 +3,8 @@
 #include <filesystem>
 #include <string>
 
+#include "experiments/datasets/dataset.h"
+
 namespace millrace::experiments::datasets {
 
 struct Location {
@@ -12,8 +14,8 @@ struct Location {
   std::filesystem::path place;
 };
 
-/// Finds the data set `name` at or below `path`, or with no name the only one that is there.
+/// Finds the named data set at or below the path, or with no name the only one that is there.
 /// Throws InvalidArgument.
-Location locate_dataset(const std::string& name, const std::filesystem::path& path);
+Location locate_dataset(const DataRequest& request);
 
 }  // namespace millrace::experiments::datasets

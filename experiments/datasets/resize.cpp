@@ -40,9 +40,9 @@ std::vector<Taps> triangle_filter(std::int64_t from, std::int64_t to) {
   return filter;
 }
 
-void append_filtered(std::span<const std::uint8_t> plane, std::int64_t width,
-                     const std::vector<Taps>& rows, const std::vector<Taps>& columns,
-                     std::vector<std::uint8_t>& pixels) {
+template <class From, class To>
+void append_filtered(std::span<const From> plane, std::int64_t width, const std::vector<Taps>& rows,
+                     const std::vector<Taps>& columns, std::vector<To>& pixels) {
   std::vector<double> line(width);
   for (const Taps& row : rows) {
     std::ranges::fill(line, 0);
@@ -57,7 +57,7 @@ void append_filtered(std::span<const std::uint8_t> plane, std::int64_t width,
       for (std::int64_t x = column.first; const double weight : column.weights) {
         value += weight * line[x++];
       }
-      pixels.push_back(static_cast<std::uint8_t>(std::lround(value)));
+      pixels.push_back(static_cast<To>(std::lround(value)));
     }
   }
 }
@@ -65,37 +65,75 @@ void append_filtered(std::span<const std::uint8_t> plane, std::int64_t width,
 Images resized(Images images, std::int64_t side) {
   const ImageShape shape{images.channels, images.height, images.width};
   Images result{images.channels, side, side, {}, std::move(images.labels)};
-  result.pixels.reserve(result.size() * result.channels * side * side);
+  const ImageShape square{images.channels, side, side};
+  result.pixels.reserve(result.size() * square.values());
   for (std::int64_t i = 0; i < result.size(); ++i) {
-    append_resized(std::span(images.pixels).subspan(i * shape.bytes(), shape.bytes()), shape,
-                   result);
+    append_resized<std::uint8_t>(
+        std::span(images.pixels).subspan(i * shape.values(), shape.values()), shape, square,
+        result.pixels);
   }
   return result;
+}
+
+template <class Pixel>
+std::vector<Pixel> with_other_channels(const Images& images, std::span<const Pixel> all) {
+  std::vector<Pixel> pixels;
+  for (std::int64_t image = 0; !all.empty() && image < images.size(); ++image) {
+    const std::span<const Pixel> first = images.plane(all, image, 0);
+    for (int copy = 0; images.channels == 1 && copy < 3; ++copy) {
+      pixels.insert(pixels.end(), first.begin(), first.end());
+    }
+    for (std::size_t i = 0; images.channels == 3 && i < first.size(); ++i) {
+      pixels.push_back(static_cast<Pixel>(std::lround((0.299 * first[i]) +
+                                                      (0.587 * images.plane(all, image, 1)[i]) +
+                                                      (0.114 * images.plane(all, image, 2)[i]))));
+    }
+  }
+  return pixels;
 }
 
 }  // namespace
 
 void check_dataset_size(const ImageShape& shape, std::int64_t count) {
-  if (count > kMaxDatasetBytes / shape.channels / shape.height / shape.width) {
+  if (count >
+      kMaxDatasetBytes / (shape.is_deep ? 2 : 1) / shape.channels / shape.height / shape.width) {
     throw InvalidArgument(fmt::format(
         "{} images of {}x{} take more than the limit of {} MiB; lower --resolution or --samples",
         count, shape.width, shape.height, kMaxDatasetBytes / kMebibyte));
   }
 }
 
-void append_resized(std::span<const std::uint8_t> planes, const ImageShape& shape, Images& images) {
-  const bool fits = shape.height == images.height && shape.width == images.width;
-  const auto rows = fits ? std::vector<Taps>() : triangle_filter(shape.height, images.height);
-  const auto columns = fits ? std::vector<Taps>() : triangle_filter(shape.width, images.width);
-  const std::int64_t area = shape.height * shape.width;
-  for (std::int64_t channel = 0; channel < images.channels; ++channel) {
-    const auto plane = planes.subspan(shape.channels == 1 ? 0 : channel * area, area);
+template <class From, class To>
+void append_resized(std::span<const From> planes, const ImageShape& from, const ImageShape& to,
+                    std::vector<To>& pixels) {
+  const bool fits = from.height == to.height && from.width == to.width;
+  const auto rows = fits ? std::vector<Taps>() : triangle_filter(from.height, to.height);
+  const auto columns = fits ? std::vector<Taps>() : triangle_filter(from.width, to.width);
+  const std::int64_t area = from.height * from.width;
+  for (std::int64_t channel = 0; channel < to.channels; ++channel) {
+    const auto plane = planes.subspan(from.channels == 1 ? 0 : channel * area, area);
     if (fits) {
-      images.pixels.insert(images.pixels.end(), plane.begin(), plane.end());
+      pixels.insert(pixels.end(), plane.begin(), plane.end());
     } else {
-      append_filtered(plane, shape.width, rows, columns, images.pixels);
+      append_filtered(plane, from.width, rows, columns, pixels);
     }
   }
+}
+
+template void append_resized(std::span<const std::uint16_t>, const ImageShape&, const ImageShape&,
+                             std::vector<std::uint8_t>&);
+template void append_resized(std::span<const std::uint16_t>, const ImageShape&, const ImageShape&,
+                             std::vector<std::uint16_t>&);
+
+void set_channels(Images& images, std::int64_t channels) {
+  if (images.channels * channels != 3) {
+    return;
+  }
+  check_dataset_size({channels, images.height, images.width, !images.deep_pixels.empty()},
+                     images.size());
+  images.pixels = with_other_channels<std::uint8_t>(images, images.pixels);
+  images.deep_pixels = with_other_channels<std::uint16_t>(images, images.deep_pixels);
+  images.channels = channels;
 }
 
 void resize_dataset(Dataset& data, std::int64_t side) {

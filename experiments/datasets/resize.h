@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <span>
+#include <vector>
 
 #include "experiments/datasets/dataset.h"
 #include "experiments/datasets/image_file.h"
@@ -11,9 +12,14 @@ namespace millrace::experiments::datasets {
 /// Throws InvalidArgument if `count` images of this shape are over the limit of a data set.
 void check_dataset_size(const ImageShape& shape, std::int64_t count);
 
-/// Appends an image's planes, stretched to the size of `images`: bilinear, and averaged over the
-/// area where it shrinks. A grey image fills every channel.
-void append_resized(std::span<const std::uint8_t> planes, const ImageShape& shape, Images& images);
+/// Appends an image's planes, stretched to the shape `to`: bilinear, and averaged over the area
+/// where it shrinks. A grey image fills every channel. The values keep their scale.
+template <class From, class To>
+void append_resized(std::span<const From> planes, const ImageShape& from, const ImageShape& to,
+                    std::vector<To>& pixels);
+
+/// Repeats grey in three channels, or makes one of three as Pillow does.
+void set_channels(Images& images, std::int64_t channels);
 
 /// Makes every image a square with this side.
 void resize_dataset(Dataset& data, std::int64_t side);

@@ -12,6 +12,7 @@
 #include "experiments/datasets/gzip_file.h"
 #include "experiments/datasets/limits.h"
 #include "experiments/datasets/refusal.h"
+#include "runtime/io/file.h"
 
 namespace millrace::experiments::datasets {
 namespace {
@@ -142,6 +143,15 @@ std::map<std::string, std::string> read_from_tar(const fs::path& path,
     files[name] = reader.content(size);
   }
   return files;
+}
+
+bool is_archive(const fs::path& path) {
+  constexpr std::uint64_t kMarkAt = 257;
+  constexpr std::string_view kMark = "ustar";
+  io::InputFile file(path);
+  const std::string start = file.read(std::min(file.size(), kMarkAt + kMark.size()));
+  return start.starts_with("\x1f\x8b") || start.ends_with(kMark) || path.extension() == ".tar" ||
+         path.extension() == ".gz";
 }
 
 }  // namespace millrace::experiments::datasets

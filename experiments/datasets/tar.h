@@ -12,4 +12,7 @@ namespace millrace::experiments::datasets {
 std::map<std::string, std::string> read_from_tar(const std::filesystem::path& path,
                                                  const std::set<std::string>& names);
 
+/// Whether it is gzipped, or has the mark or the name of a tar file.
+bool is_archive(const std::filesystem::path& path);
+
 }  // namespace millrace::experiments::datasets

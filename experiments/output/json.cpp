@@ -84,6 +84,11 @@ Json training_flags_json(const Config& config) {
   json["samples"] = or_null(config.samples);
   json["test_samples"] = or_null(config.test_samples);
   json["normalize"] = config.normalize;
+  json["mean"] = list_or_null(config.mean);
+  json["std"] = list_or_null(config.stddev);
+  json["freeze"] = list_or_null(config.freeze);
+  json["loss"] = or_null(config.loss);
+  json["label_smoothing"] = config.label_smoothing;
   json["augment"] = config.augment;
   json["resolution"] = config.given.contains("--resolution") ? Json(config.resolution) : Json();
   json["download"] = config.download;

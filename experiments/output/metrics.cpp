@@ -54,8 +54,7 @@ MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metr
     : table_(folder / kMetricsFile),
       train_table_(folder / kTrainFile),
       events_(folder / event_file_name()) {
-  std::string table =
-      "step,samples_seen,epoch,seconds,lr,train_loss,train_accuracy,test_loss,test_accuracy\n";
+  std::string table = fmt::format("{}\n", kMetricsHeader);
   std::string train_table = fmt::format("{}\n", kTrainHeader);
   // TensorBoard takes a step that goes back for a restart, and drops what came after it.
   std::multimap<std::int64_t, std::string> records;

@@ -29,6 +29,8 @@ struct Metrics {
   Score test{};
 };
 
+inline constexpr std::string_view kMetricsHeader =
+    "step,samples_seen,epoch,seconds,lr,train_loss,train_accuracy,test_loss,test_accuracy";
 inline constexpr std::string_view kTrainHeader =
     "step,samples_seen,seconds,lr,train_loss,train_accuracy";
 

@@ -9,10 +9,10 @@
 #include <array>
 #include <cerrno>
 #include <ctime>
-#include <fstream>
 #include <system_error>
 #include <vector>
 
+#include "experiments/output/resumable.h"
 #include "experiments/output/summary.h"
 #include "experiments/report/events.h"
 #include "runtime/checkpoint/store.h"
@@ -28,9 +28,10 @@ constexpr std::array kRunFiles{kWeightsFile, kMetricsFile, kTrainFile,    kPlanF
                                kProfileFile, kTraceFile,   kTimelineFile, kReportFile,
                                kSpeedupFile, kSummaryFile};
 
-[[noreturn]] void refuse(const fs::path& path, std::string_view cause) {
+[[noreturn]] void refuse(const fs::path& path, std::string_view cause,
+                         std::string_view flag = "--out") {
   throw InvalidArgument(
-      fmt::format("cannot write results to {}: {}; give another --out", path.string(), cause));
+      fmt::format("cannot write results to {}: {}; give another {}", path.string(), cause, flag));
 }
 
 std::vector<fs::path> paths_in(const fs::path& out, std::span<const std::string> names) {
@@ -75,15 +76,15 @@ std::vector<fs::path> files_of_varying_name(const fs::path& folder) {
 
 /// Many a data set has a file of that name.
 bool has_foreign_train_file(const fs::path& folder) {
-  std::string start(kTrainHeader.size(), '\0');
-  if (fs::is_regular_file(folder / kTrainFile)) {
-    std::ifstream(folder / kTrainFile).read(start.data(), std::ssize(start));
-  }
-  return fs::exists(fs::symlink_status(folder / kTrainFile)) && start != kTrainHeader;
+  return fs::exists(fs::symlink_status(folder / kTrainFile)) &&
+         !file_starts_with(folder / kTrainFile, kTrainHeader);
 }
 
 std::vector<fs::path> earlier_files(const fs::path& folder) {
   std::vector<fs::path> files = checkpoint_files(folder / kCheckpointFolder);
+  if (fs::exists(folder / kCheckpointFolder / kRowsFile)) {
+    files.push_back(folder / kCheckpointFolder / kRowsFile);
+  }
   std::ranges::copy(files_of_varying_name(folder), std::back_inserter(files));
   for (const std::string_view name : kRunFiles) {
     if (fs::exists(fs::symlink_status(folder / name)) &&
@@ -92,20 +93,6 @@ std::vector<fs::path> earlier_files(const fs::path& folder) {
     }
   }
   return files;
-}
-
-/// `folder` must be a writable folder, or lie under one in which it can be made.
-void check_writable(const fs::path& folder) {
-  fs::path existing = fs::absolute(folder);
-  while (!fs::exists(fs::symlink_status(existing))) {
-    existing = existing.parent_path();
-  }
-  if (!fs::is_directory(existing)) {
-    refuse(folder, fmt::format("{} is not a folder", existing.string()));
-  }
-  if (::access(existing.c_str(), W_OK | X_OK) != 0) {
-    refuse(folder, std::generic_category().message(errno));
-  }
 }
 
 bool is_input(const fs::path& file, const Config& config) {
@@ -144,21 +131,14 @@ void check_resumable(const Config& config, std::span<const std::string> subfolde
     }
   }
   for (const fs::path& folder : run_folders(out, subfolders)) {
-    if (has_checkpoint(folder / kCheckpointFolder)) {
-      continue;
-    }
-    // Only the first save can be cut off with no manifest in place.
-    for (const fs::path& part : checkpoint_files(folder / kCheckpointFolder)) {
-      if (generation_of(part) > 1 && !is_input(part, config)) {
-        refuse_other(
-            fmt::format("{} without its checkpoint.json", part.lexically_relative(out).string()));
-      }
-    }
-    for (const std::string_view name : {kWeightsFile, kProfileFile, kSpeedupFile}) {
-      if (fs::exists(folder / name) && !is_input(folder / name, config)) {
-        refuse_other(
-            fmt::format("{} but no checkpoint", (folder / name).lexically_relative(out).string()));
-      }
+    std::vector<fs::path> files = earlier_files(folder);
+    std::erase_if(files, [&](const fs::path& file) {
+      return is_input(file, config) || io::intended_name(file) != file.filename();
+    });
+    const bool is_a_run = folder != out || subfolders.empty();
+    if (const std::optional<std::string> what = obstacle_to_resuming(folder, files, is_a_run)) {
+      refuse_other(folder == out ? *what
+                                 : fmt::format("in {}, {}", folder.filename().string(), *what));
     }
   }
 }
@@ -184,6 +164,21 @@ fs::path create_new_folder(const fs::path& model) {
 
 }  // namespace
 
+bool is_run_file_name(std::string_view name) { return std::ranges::count(kRunFiles, name) > 0; }
+
+void require_writable(const fs::path& folder, std::string_view flag) {
+  fs::path existing = fs::absolute(folder);
+  while (!fs::exists(fs::symlink_status(existing))) {
+    existing = existing.parent_path();
+  }
+  if (!fs::is_directory(existing)) {
+    refuse(folder, fmt::format("{} is not a folder", existing.string()), flag);
+  }
+  if (::access(existing.c_str(), W_OK | X_OK) != 0) {
+    refuse(folder, std::generic_category().message(errno), flag);
+  }
+}
+
 RunFolder::RunFolder(const Config& config, std::vector<std::string> subfolders)
     : config_(config), subfolders_(std::move(subfolders)) {
   try {
@@ -206,12 +201,12 @@ fs::path RunFolder::claim(const std::string& model) try {
     refuse(config_.out, "another run has just written there");
   }
   for (const fs::path& folder : run_folders(config_.out, subfolders_)) {
+    const std::vector<fs::path> leftovers = leftovers_in(folder / kCheckpointFolder);
     for (const fs::path& file : earlier_files(folder)) {
       const bool is_unfinished = io::intended_name(file) != file.filename() ||
+                                 std::ranges::count(leftovers, file) > 0 ||
                                  (generation_of(file) > 0 && !has_checkpoint(file.parent_path()));
-      // A resumed run that is killed must not leave a report that calls it completed.
-      const bool is_outdated = !config_.resume || file.filename() == kReportFile;
-      if ((is_unfinished || is_outdated) && !is_input(file, config_)) {
+      if ((is_unfinished || !config_.resume) && !is_input(file, config_)) {
         fs::remove(file);
       }
     }
@@ -235,10 +230,10 @@ void RunFolder::lock(const fs::path& folder) {
 void RunFolder::check() {
   const fs::path& out = config_.out;
   if (out.empty()) {
-    check_writable("runs");
+    require_writable("runs");
     return;
   }
-  check_writable(out);
+  require_writable(out);
   lock(out);
   // A comparison holds only its own lock while it runs, which then stands for its subfolders.
   const fs::path whole = (fs::weakly_canonical(fs::absolute(out)) / "").parent_path();
@@ -246,7 +241,7 @@ void RunFolder::check() {
     lock(whole.parent_path());
   }
   for (const fs::path& folder : run_folders(out, subfolders_)) {
-    check_writable(folder);
+    require_writable(folder);
     lock(folder);
     for (const fs::path& file : earlier_files(folder)) {
       if (fs::is_directory(fs::symlink_status(file))) {

@@ -22,6 +22,14 @@ inline constexpr std::string_view kWeightsFile = "model.safetensors";
 inline constexpr std::string_view kTimelineFile = "timeline.json";
 inline constexpr std::string_view kReportFile = "report.html";
 inline constexpr std::string_view kCheckpointFolder = "checkpoint";
+/// In that folder.
+inline constexpr std::string_view kRowsFile = "rows.jsonl";
+
+bool is_run_file_name(std::string_view name);
+
+/// Throws InvalidArgument, with advice on `flag`, unless `folder` is a writable folder or lies
+/// under one in which it can be made.
+void require_writable(const std::filesystem::path& folder, std::string_view flag = "--out");
 
 /// A program's `--out`, which no other run can write to while this lives. Throws InvalidArgument.
 class RunFolder {

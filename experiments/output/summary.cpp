@@ -51,6 +51,7 @@ Json run_json(const Summary& summary) {
   json["seconds_to_target"] = reached ? Json(reached->seconds) : Json();
   json["samples_to_target"] = reached ? Json(reached->samples_seen) : Json();
   json["weights_saved"] = summary.weights_saved;
+  json["checkpoint_saved"] = summary.checkpoint_saved;
   json["per_stage"] = stages_json(summary.stage_times);
   json["options"] = training_flags_json(summary.config);
   return json;

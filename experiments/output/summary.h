@@ -61,6 +61,7 @@ struct Summary {
   /// The first test that reached `--target-accuracy`.
   std::optional<Metrics> target_reached{};
   bool weights_saved = false;
+  bool checkpoint_saved = false;
   std::vector<StageStats> stage_times{};
 
   [[nodiscard]] std::optional<double> samples_per_second() const;

@@ -2,12 +2,20 @@
 
 #include <cstdint>
 #include <string>
+#include <string_view>
 #include <utility>
 #include <vector>
 
 namespace millrace::experiments {
 
-/// Columns of text, each as wide as it needs to be.
+/// Of a terminal, for help and tables.
+inline constexpr std::size_t kColumns = 80;
+
+/// Lines of at most `width`, broken after spaces or commas where there are any.
+std::vector<std::string> wrapped(std::string_view text, std::size_t width);
+
+/// Columns of text. To fit a terminal, headings take several lines, and then the left-aligned
+/// cells.
 class Table {
  public:
   enum Alignment : std::uint8_t { right, left };

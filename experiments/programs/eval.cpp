@@ -1,6 +1,7 @@
-// millrace-eval: the loss and accuracy of saved weights.
+// millrace-eval: the loss, accuracy and predictions of saved weights.
 
 #include <millrace/error.h>
+#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 
@@ -8,7 +9,9 @@
 #include <cmath>
 
 #include "experiments/cli/console.h"
+#include "experiments/cli/process.h"
 #include "experiments/output/json.h"
+#include "experiments/output/predictions.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
 #include "experiments/programs/programs.h"
@@ -17,7 +20,6 @@
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights_metadata.h"
 #include "runtime/io/file.h"
-#include "runtime/io/safetensors.h"
 #include "runtime/model/layer.h"
 #include "runtime/plan/cut.h"
 
@@ -29,7 +31,7 @@ Config completed(Config config) {
   if (config.init.empty()) {
     throw InvalidArgument("give the weights to test with --init, such as runs/a/model.safetensors");
   }
-  const Metadata stored = io::read_safetensors(config.init).metadata;
+  const Metadata stored = read_safetensors(config.init).metadata;
   // Never a TorchScript file, which is code that only the user may name.
   if (const auto model = stored.find("model");
       !config.given.contains("--model") && model != stored.end() && is_built_in(model->second)) {
@@ -45,6 +47,7 @@ Config completed(Config config) {
     print_warning("the weights were trained without --normalize, so it is left out");
   }
   config.normalize = config.normalize && !is_from_a_run(stored) && !has_normalization(stored);
+  config = with_stored_loss(std::move(config), stored);
   // An exact schedule, since the others refuse to part tied layers.
   config.schedules = {"gpipe"};
   config.given.insert("--schedule");
@@ -56,9 +59,19 @@ Config completed(Config config) {
 
 bool run_eval(const Config& flags) {
   RunFolder out(flags);
+  const bool predicts = !flags.predictions.empty();
+  if (predicts) {
+    require_room_for_predictions(flags);
+  }
   const Config config = completed(flags);
   const std::optional<Plan> saved_plan = read_plan(config);
-  const Task task(config, /*test_only=*/!config.normalize);
+  const Task task(config, Use::testing);
+  const at::Tensor target = task.rows(Split::test, 0, 1).target.tensor();
+  if (predicts &&
+      (task.data().classes() == 0 || target.dim() > (target.is_floating_point() ? 2 : 1))) {
+    throw InvalidArgument(
+        "--predictions needs one class for each sample, but the targets are others");
+  }
   const Model model = task.fresh_model();
   const std::vector<Layer> layers = flatten(*model.net);
   const std::int64_t batch_size = test_batch_size(config);
@@ -73,6 +86,8 @@ bool run_eval(const Config& flags) {
   const Plan plan =
       balance_on_all_ranks(model, {task.rows(Split::test, 0, batch_size).input}, options);
   options.loss = model.loss();
+  options.metric = model.metric();
+  options.keep_outputs = predicts;
   {
     Options with_outputs = options;
     with_outputs.keep_outputs = true;
@@ -84,8 +99,18 @@ bool run_eval(const Config& flags) {
   const std::filesystem::path folder = out.claim(config.model);
   print_result(fmt::format("{}\n{}\nresults   {}", task.describe(),
                            describe_placement(config, pipeline.plan()), folder.string()));
-  const Score score = evaluate(pipeline, task, batch_size).value_or(Score{.loss = std::nan("")});
-  const bool is_finite = std::isfinite(score.loss);
+  Predictions predictions(task.data());
+  const std::optional<Score> score =
+      evaluate(pipeline, task, batch_size, [&](const Result& result) {
+        if (predicts) {
+          predictions.add(result.output);
+        }
+      });
+  const bool is_finite =
+      stop_signal() == 0 && predictions.are_finite() && (!score || std::isfinite(score->loss));
+  if (predicts && is_finite) {
+    predictions.write(config.predictions);
+  }
   const std::int64_t samples = task.data().size(Split::test);
 
   Json json = start_summary(name_of(is_finite ? Status::completed : Status::diverged));
@@ -97,12 +122,19 @@ bool run_eval(const Config& flags) {
   json["balance"] = plan.balance;
   json["devices"] = pipeline.plan().devices;
   json["test_samples"] = samples;
-  json["test_accuracy"] = or_null(score.accuracy);
-  json["test_loss"] = score.loss;
+  json["test_accuracy"] = score ? or_null(score->accuracy) : Json();
+  json["test_loss"] = score ? Json(score->loss) : Json();
   json["options"] = training_flags_json(flags);
   io::write_atomically(folder / kSummaryFile, dump_json(json));
-  print_result(fmt::format("\n{} on {}: test {}, on {}", config.model, task.data().title(),
-                           describe_score(score), counted(samples, "sample")));
+  if (score) {
+    print_result(fmt::format("\n{} on {}: test {}, on {}", config.model, task.data().title(),
+                             describe_score(*score), counted(samples, "sample")));
+  }
+  if (predicts) {
+    print_result(is_finite ? fmt::format("\n{} in {}", counted(samples, "prediction"),
+                                         config.predictions.string())
+                           : "\nSome outputs are NaN or infinite, so no predictions were written.");
+  }
   return is_finite;
 }
 

@@ -22,7 +22,10 @@ void visit_spec(AnySpec& spec, Visit visit) {
   visit("depth", spec.shape.depth);
   visit("pool_every", spec.shape.pool_every);
   visit("dtype", spec.dtype);
-  visit("loss", spec.loss);
+  visit("loss", spec.loss.kind);
+  visit("label_smoothing", spec.loss.label_smoothing);
+  visit("has_ignored_labels", spec.loss.has_ignored_labels);
+  visit("frozen", spec.frozen);
 }
 
 /// With a plan it is a pipeline, and otherwise planning.
@@ -53,6 +56,7 @@ void run_errand(const Json& errand, const Model& model, Config config) {
   config.lr = errand.at("lr");
   Options options = with_options_of(errand.at("options"), pipeline_options(config, 0));
   options.loss = errand.at("options").at("loss").get<bool>() ? model.loss() : Loss();
+  options.metric = options.metric ? model.metric() : Metric();
   try {
     if (errand.contains("plan")) {
       Pipeline(*model.net, plan_from_json(errand.at("plan").get<std::string>()), options).follow();

@@ -185,7 +185,8 @@ void add_balance(Results& results, const Document& summary) {
                             .balance = flag_value(member(cut, "balance")),
                             .fits = member(cut, "fits") != false,
                             .predicted = number_at(cut, "predicted_step_ms") / 1000,
-                            .measured = number_at(cut, "measured_step_ms") / 1000});
+                            .measured = number_at(cut, "measured_step_ms") / 1000,
+                            .slowdown = number_at(cut, "slowdown")});
   }
 }
 

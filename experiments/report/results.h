@@ -113,6 +113,8 @@ struct TriedCut {
   bool fits = true;
   double predicted = kUnknown;
   double measured = kUnknown;
+  /// Its step time over the plan's, as the terminal showed it.
+  double slowdown = kUnknown;
 };
 
 struct Results {

@@ -129,15 +129,11 @@ Html cuts_section(const Results& results) {
   for (const TriedCut& cut : results.cuts) {
     longest = std::fmax(longest, std::fmax(cut.predicted, cut.measured));
   }
-  const TriedCut& ours = results.cuts.front();
   std::vector<Cells> rows;
   for (const TriedCut& cut : results.cuts) {
-    const double slowdown = std::isfinite(cut.measured / ours.measured)
-                                ? cut.measured / ours.measured
-                                : cut.predicted / ours.predicted;
     rows.push_back({text(cut.name), text(cut.balance), text(duration(cut.predicted)),
                     text(duration(cut.measured)),
-                    text(cut.fits ? factor(slowdown) : "does not fit"),
+                    text(cut.fits ? factor(cut.slowdown) : "does not fit"),
                     paired_bars(cut.predicted, cut.measured, longest)});
   }
   const Html cuts = table({{"Cut", "label"},

@@ -44,7 +44,7 @@ std::string layers_of_stage(const Plan& plan, int stage) {
 }
 
 std::string bar(double share) {
-  constexpr int kWidth = 20;
+  constexpr int kWidth = 10;
   const int filled = share > 0 ? static_cast<int>(std::lround(kWidth * std::min(share, 1.0))) : 0;
   return std::string(filled, '#') + std::string(kWidth - filled, '.');
 }
@@ -175,6 +175,7 @@ std::string to_json(const Config& config, const BalanceStudy& study) {
         {{"name", entry.strategy},
          {"balance", entry.balance},
          {"fits", entry.forecast.fits},
+         {"slowdown", study.slowdown(entry)},
          {"predicted_step_ms", milliseconds_json(entry.forecast.step_seconds)},
          {"measured_step_ms", milliseconds_json(measured_step(entry))}});
   }

@@ -8,6 +8,7 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <numeric>
 
 #include "experiments/cli/console.h"
 #include "experiments/datasets/dataset.h"
@@ -46,7 +47,7 @@ models::Shape shape_of(const Config& config) {
   return shape;
 }
 
-at::Tensor random_input(const Config& config, const models::Shape& shape, at::ScalarType dtype) {
+std::vector<std::int64_t> input_sizes(const Config& config, const models::Shape& shape) {
   const bool tokens = models::takes_tokens(config.model);
   std::vector<std::int64_t> sizes = config.input_shape;
   if (sizes.empty()) {
@@ -54,12 +55,13 @@ at::Tensor random_input(const Config& config, const models::Shape& shape, at::Sc
         tokens ? std::vector{shape.width} : std::vector{shape.channels, shape.height, shape.width};
   }
   sizes.insert(sizes.begin(), config.batch_size);
-  try {
-    return tokens ? at::randint(shape.classes, sizes, at::kLong) : at::randn(sizes, dtype);
-  } catch (const c10::Error&) {
-    throw InvalidArgument(fmt::format("an input of shape [{}] is too large for this host's memory",
-                                      fmt::join(sizes, ", ")));
+  constexpr double kMostNumbers = 1 << 29;
+  if (std::accumulate(sizes.begin(), sizes.end(), 1.0, std::multiplies<double>()) > kMostNumbers) {
+    throw InvalidArgument(
+        fmt::format("an input of shape [{}] is too large; the limit is {:.0f} numbers",
+                    fmt::join(sizes, ", "), kMostNumbers));
   }
+  return sizes;
 }
 
 LossKind loss_for(const std::string& model) {
@@ -74,14 +76,16 @@ LossKind loss_for(const std::string& model) {
 Workload::Workload(const Config& config)
     : config_(config), saved_plan_(read_plan(config)), shape_(shape_of(config)) {
   const at::ScalarType dtype = config.dtype == "float64" ? at::kDouble : at::kFloat;
+  const std::vector<std::int64_t> sizes = input_sizes(config, shape_);
   configure_libtorch(config);
-  model_ = make_model({config.model, shape_, dtype, loss_for(config.model)}, config.seed);
+  model_ = make_model({config.model, shape_, dtype, {loss_for(config.model)}}, config.seed);
   std::ranges::for_each(model_.warnings, print_warning);
   layers_ = flatten(net());
   if (saved_plan_) {
     require_same_model(*saved_plan_, names_of(layers_), parameter_counts(layers_));
   }
-  sample_.input = random_input(config, shape_, dtype);
+  sample_.input = models::takes_tokens(config.model) ? at::randint(shape_.classes, sizes, at::kLong)
+                                                     : at::randn(sizes, dtype);
   sample_.target = fresh_target();
 }
 

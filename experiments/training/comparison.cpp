@@ -11,6 +11,7 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/output/report_files.h"
+#include "experiments/output/resumable.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/schedules.h"
 #include "experiments/training/baseline_threads.h"
@@ -263,7 +264,18 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
                         .folders = folders_of_comparison(config)};
   comparison.schedules.insert(comparison.schedules.begin(), "sequential");
   // From the start, since it tells a later --overwrite which folders are ours.
-  const auto save = [&] { io::write_atomically(folder / kSummaryFile, to_json(comparison)); };
+  // A comparison that has nothing left to do stays as it is, even on a full disk.
+  const bool is_finished =
+      config.resume && holds_completed_comparison(folder, comparison.folders) &&
+      (lineup.baseline.finished || lineup.baseline_obstacle) &&
+      std::ranges::all_of(lineup.pipelined,
+                          [](const Job& job) { return job.finished.has_value(); });
+  const auto save = [&] {
+    if (!is_finished) {
+      io::write_atomically(folder / kSummaryFile, to_json(comparison));
+      std::filesystem::remove(folder / kReportFile);
+    }
+  };
   save();
   const auto run = [&](const Job& job, c10::function_ref<Summary(std::filesystem::path)> train) {
     if (comparison.status() != Status::stopped) {
@@ -286,7 +298,9 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
       run(job, [&](const auto& out) { return run_job(*current, job, out); });
     }
   }
-  write_report(folder);
+  if (!is_finished) {
+    write_report(folder);
+  }
   return comparison;
 }
 

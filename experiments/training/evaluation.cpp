@@ -18,6 +18,13 @@ namespace {
 /// Enough to keep the stages busy, and few enough that the test set is never all in floats.
 constexpr std::size_t kBatchesPerGroup = 20;
 
+/// Without a tensor operation, since every training step comes here.
+std::int64_t count_labels(const at::Tensor& classes) {
+  const at::Tensor dense = classes.contiguous();
+  const std::span labels(dense.const_data_ptr<std::int64_t>(), dense.numel());
+  return std::ssize(labels) - std::ranges::count(labels, kNoLabel);
+}
+
 void try_test_batch(Pipeline& pipeline, const Task& task, std::int64_t rows) {
   const Batch batch = task.rows(Split::test, 0, rows);
   const at::Tensor& targets = batch.target.tensor();
@@ -30,11 +37,27 @@ void try_test_batch(Pipeline& pipeline, const Task& task, std::int64_t rows) {
   }
   // The loss notices too few outputs only once a batch has one of the missing labels.
   const std::int64_t classes = task.data().classes();
-  if (classes > 0 && (output.dim() != targets.dim() + 1 || output.size(1) < classes)) {
+  if (task.loss().kind == LossKind::cross_entropy && !targets.is_floating_point() &&
+      (output.dim() != targets.dim() + 1 || output.size(1) < classes)) {
     throw InvalidArgument(fmt::format(
         "the model's output for a batch of {} test samples has shape {}; it must be [samples, {}], "
         "a score for each class",
         targets.size(0), output.sizes().vec(), classes));
+  }
+}
+
+/// A model of tables may take NaN for "missing". What becomes of it in a convolution depends on the
+/// kernel.
+void require_finite_test_loss(Pipeline& pipeline, const Task& task) {
+  const Corpus& data = task.data();
+  if (const auto sample = data.nonfinite_test_sample(task.preprocessing().dtype)) {
+    const Batch batch = task.rows(Split::test, *sample, 1);
+    if (batch.input.tensor().dim() == 4 ||
+        !std::isfinite(pipeline.evaluate(batch.input, batch.target).loss)) {
+      throw InvalidArgument(fmt::format(
+          "the test sample in row {} of {} has a NaN or infinite number; mend or remove it",
+          data.test_name(*sample), data.test_file().string()));
+    }
   }
 }
 
@@ -47,11 +70,13 @@ std::int64_t test_batch_size(const Config& config) {
 }
 
 void Tally::add(const Result& result, const at::Tensor& targets) {
-  samples += targets.size(0);
-  total_loss += result.loss * static_cast<double>(targets.size(0));
-  if (!targets.is_floating_point()) {
-    labels += targets.numel();
-    correct += std::isnan(result.metric) ? 0 : std::llround(result.metric);
+  const bool is_real = targets.is_floating_point();
+  const std::int64_t counted = is_real ? targets.size(0) : count_labels(targets);
+  samples += counted;
+  total_loss += result.loss * static_cast<double>(counted);
+  if (!std::isnan(result.metric)) {
+    labels += is_real ? targets.numel() / targets.size(1) : counted;
+    correct += std::llround(result.metric);
   }
 }
 
@@ -72,9 +97,11 @@ void try_testing(Pipeline& pipeline, const Task& task, std::int64_t batch_size) 
   if (samples > batch_size && samples % batch_size != 0) {
     try_test_batch(pipeline, task, samples % batch_size);
   }
+  require_finite_test_loss(pipeline, task);
 }
 
-std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t batch_size) {
+std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t batch_size,
+                              const std::function<void(const Result&)>& on_result) {
   const std::int64_t samples = task.data().size(Split::test);
   Tally tally;
   for (std::int64_t next = 0; next < samples;) {
@@ -87,6 +114,9 @@ std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t
     }
     for (const Result& result : pipeline.evaluate(group)) {
       tally.add(result, group.at(result.index).target.tensor());
+      if (on_result) {
+        on_result(result);
+      }
     }
   }
   return tally.score();

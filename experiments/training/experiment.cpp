@@ -11,7 +11,7 @@ namespace millrace::experiments {
 Experiment::Experiment(const Config& config)
     : config_(config),
       saved_plan_(read_plan(config)),
-      task_(config, /*test_only=*/false),
+      task_(config, Use::training),
       stream_({.kind = config.stream == "window" ? StreamKind::window : StreamKind::batches,
                .samples = data().size(Split::train),
                .batch_size = config.batch_size,

@@ -2,7 +2,11 @@
 
 #include <millrace/error.h>
 
+#include <fmt/format.h>
+
+#include <algorithm>
 #include <cmath>
+#include <numeric>
 #include <utility>
 
 #include "experiments/cli/console.h"
@@ -17,6 +21,15 @@ namespace millrace::experiments {
 namespace {
 
 constexpr std::int64_t kUsualRows = 100;
+constexpr std::int64_t kRecentSteps = 20;
+constexpr double kMostSkipped = 0.9;
+
+std::optional<double> mean_of(const std::deque<double>& losses) {
+  if (losses.empty()) {
+    return std::nullopt;
+  }
+  return std::accumulate(losses.begin(), losses.end(), 0.0) / static_cast<double>(losses.size());
+}
 
 }  // namespace
 
@@ -25,6 +38,7 @@ TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
     : experiment_(experiment),
       config_(job.config),
       options_(job.options),
+      fewest_steps_between_drains_(fewest_steps_between_drains(job)),
       log_every_(config_.log_every.value_or((experiment.steps() + kUsualRows - 1) / kUsualRows)),
       checkpoint_folder_(folder / kCheckpointFolder),
       flags_(training_flags(experiment, job.config, job.options, job.plan)),
@@ -33,12 +47,13 @@ TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
       earlier_stage_times_(state.stage_times),
       log_(folder, state.tests, state.train_rows),
       display_(config_.schedule()),
+      drained_at_(state.steps),
       reached_target_(first_to_reach(state.tests, config_.target_accuracy).has_value()),
       unsaved_(!job.resumed),
       contention_(pids_on_this_host(config_)),
       metered_seconds_(state.train_seconds) {}
 
-void TrainingLoop::run() {
+void TrainingLoop::run(c10::function_ref<void()> after_saving) {
   if (state_.steps > 0) {
     // A signal may have cut short the test that belongs to the checkpoint's step.
     const Step latest = Stream(experiment_.stream()).step(state_.steps - 1);
@@ -61,13 +76,14 @@ void TrainingLoop::run() {
       test(step);
     }
     if (saves) {
-      save();
+      save(after_saving);
     }
   }
   if (unsaved_) {
     drain();
-    save();
+    save(after_saving);
   }
+  require_sound_end();
 }
 
 std::vector<StageStats> TrainingLoop::stage_times() const {
@@ -99,6 +115,10 @@ void TrainingLoop::push(const Step& step, const Examples& batch) {
 void TrainingLoop::drain() {
   await_results();
   pipeline_.drain();
+  drained_at_ = state_.steps;
+  if (options_.on_nonfinite == OnNonFinite::skip) {
+    state_.skipped_steps = pipeline_.stats().skipped;  // With those for their gradient.
+  }
   charge_time();
 }
 
@@ -127,7 +147,10 @@ void TrainingLoop::record(const Result& result) {
     state_.since_last_test.add(result, batch.targets);
     state_.since_last_row.add(result, batch.targets);
     record_fresh_samples(result, batch);
-    recent_loss_ = std::lerp(recent_loss_.value_or(result.loss), result.loss, 0.05);
+    recent_losses_.push_back(result.loss);
+    if (std::ssize(recent_losses_) > std::clamp<std::int64_t>(state_.steps / 4, 1, kRecentSteps)) {
+      recent_losses_.pop_front();
+    }
   }
   charge_time();
   if (state_.steps % log_every_ == 0 || state_.steps == experiment_.steps()) {
@@ -137,17 +160,19 @@ void TrainingLoop::record(const Result& result) {
                    .total_steps = experiment_.steps(),
                    .samples = state_.samples_seen,
                    .seconds = state_.train_seconds,
-                   .loss = recent_loss_});
+                   .loss = mean_of(recent_losses_)});
 }
 
 void TrainingLoop::record_fresh_samples(const Result& result, const InFlight& batch) {
-  if (batch.fresh == 0 || !state_.fresh || batch.targets.is_floating_point()) {
+  if (batch.fresh == 0 || !state_.fresh) {
     return;
   }
-  const at::Tensor targets = batch.targets.narrow(0, batch.first_fresh, batch.fresh).cpu();
+  const at::Tensor targets = batch.targets.narrow(0, batch.first_fresh, batch.fresh);
   const at::Tensor correct =
-      count_correct(result.output.narrow(0, batch.first_fresh, batch.fresh), targets);
-  state_.fresh->add({.loss = 0, .metric = correct.defined() ? correct.item<double>() : 0}, targets);
+      options_.metric(result.output.narrow(0, batch.first_fresh, batch.fresh), targets);
+  if (correct.defined()) {
+    state_.fresh->add({.loss = 0, .metric = correct.item<double>()}, targets);
+  }
 }
 
 void TrainingLoop::log_training() {
@@ -183,7 +208,8 @@ bool TrainingLoop::checkpoint_is_due(const Step& step, std::int64_t steps) const
   const std::optional<std::int64_t>& every = config_.checkpoint_every;
   const std::optional<double>& seconds = config_.checkpoint_seconds;
   return steps == experiment_.steps() || (every && steps % *every == 0) ||
-         (seconds && Clock::now() - saved_at_ >= std::chrono::duration<double>(*seconds)) ||
+         (seconds && steps - drained_at_ >= fewest_steps_between_drains_ &&
+          Clock::now() - saved_at_ >= std::chrono::duration<double>(*seconds)) ||
          (!every && !seconds && step.ends_epoch);
 }
 
@@ -209,11 +235,35 @@ void TrainingLoop::test(const Step& step) {
   clock_read_at_ = Clock::now();
 }
 
-void TrainingLoop::save() {
+void TrainingLoop::require_sound_end() const {
+  if (state_.steps < experiment_.steps()) {
+    return;
+  }
+  // Under partime, the first steps have no gradient that could be skipped.
+  const std::int64_t updates = state_.steps - (fewest_steps_between_drains_ / 2);
+  if (static_cast<double>(state_.skipped_steps) >= kMostSkipped * static_cast<double>(updates)) {
+    throw NonFiniteLoss(
+        fmt::format("{} of {} steps were skipped for a loss or gradient that is not finite; "
+                    "--on-nonfinite stop says where",
+                    state_.skipped_steps, state_.steps),
+        state_.steps);
+  }
+  if (!state_.tests.empty() && state_.tests.back().step == state_.steps &&
+      !std::isfinite(state_.tests.back().test.loss)) {
+    throw NonFiniteLoss(fmt::format("the test loss is {} after step {}; try a lower --lr",
+                                    state_.tests.back().test.loss, state_.steps),
+                        state_.steps);
+  }
+}
+
+void TrainingLoop::save(c10::function_ref<void()> after_saving) {
+  require_sound_end();
+  archive_rows(state_, checkpoint_folder_);
   const double before = std::exchange(metered_seconds_, state_.train_seconds);
   state_.contended_seconds += contention_.take_share() * (state_.train_seconds - before);
   state_.stage_times = stage_times();
   pipeline_.save(checkpoint_folder_, to_notes(flags_, state_), experiment_.task().metadata());
+  after_saving();
   unsaved_ = false;
   saved_at_ = clock_read_at_ = Clock::now();
 }

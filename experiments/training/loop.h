@@ -2,6 +2,8 @@
 
 #include <millrace/pipeline.h>
 
+#include <c10/util/FunctionRef.h>
+
 #include <chrono>
 #include <deque>
 #include <filesystem>
@@ -22,8 +24,9 @@ class TrainingLoop {
   TrainingLoop(const Experiment& experiment, const Job& job, const std::filesystem::path& folder,
                Pipeline& pipeline, RunState& state);
 
-  /// Returns with a checkpoint saved, after the last step or at a stop signal.
-  void run();
+  /// Returns with a checkpoint saved, after the last step or at a stop signal. Throws NonFiniteLoss
+  /// in place of the last save, if the run has diverged or learnt next to nothing.
+  void run(c10::function_ref<void()> after_saving);
   /// Those of the checkpoint and of this pipeline.
   [[nodiscard]] std::vector<StageStats> stage_times() const;
 
@@ -52,11 +55,13 @@ class TrainingLoop {
   [[nodiscard]] bool test_is_due(const Step& step, std::int64_t steps) const;
   [[nodiscard]] bool checkpoint_is_due(const Step& step, std::int64_t steps) const;
   void test(const Step& step);
-  void save();
+  void require_sound_end() const;
+  void save(c10::function_ref<void()> after_saving);
 
   const Experiment& experiment_;
   const Config& config_;
   const Options& options_;
+  const std::int64_t fewest_steps_between_drains_;
   const std::int64_t log_every_;
   const std::filesystem::path checkpoint_folder_;
   const TrainingFlags flags_;
@@ -66,7 +71,8 @@ class TrainingLoop {
   MetricsLog log_;
   ProgressDisplay display_;
   std::deque<InFlight> in_flight_;
-  std::optional<double> recent_loss_;
+  std::deque<double> recent_losses_;
+  std::int64_t drained_at_;
   bool has_pushed_ = false;
   bool reached_target_;
   /// Whether anything has happened since the checkpoint.

@@ -3,6 +3,7 @@
 #include <millrace/loss.h>
 
 #include <cstdint>
+#include <string>
 
 namespace millrace::experiments {
 
@@ -16,7 +17,19 @@ enum class LossKind : std::uint8_t {
   whichever_fits,
 };
 
+struct LossSpec {
+  LossKind kind = LossKind::cross_entropy;
+  double label_smoothing = 0;
+  /// Then a whole batch may have no label. Its loss is 0.
+  bool has_ignored_labels = false;
+};
+
 /// Labels are below `classes`.
-Loss make_loss(LossKind kind, std::int64_t classes);
+Loss make_loss(const LossSpec& spec, std::int64_t classes);
+/// Counts the right predictions, if the targets are classes or their probabilities.
+Metric make_metric(const LossSpec& spec);
+
+/// As `--loss` names it.
+std::string name_of(LossKind kind);
 
 }  // namespace millrace::experiments

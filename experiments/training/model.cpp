@@ -15,6 +15,8 @@
 #include <unordered_set>
 #include <utility>
 
+#include "experiments/training/freezing.h"
+
 namespace millrace::experiments {
 namespace {
 
@@ -31,7 +33,13 @@ bool names_a_file(const std::filesystem::path& name) {
 
 ScriptModel build(const std::string& name, const models::Shape& shape) {
   if (is_built_in(name)) {
-    return {.net = models::make(name, shape), .warnings = {}};
+    try {
+      return {.net = models::make(name, shape), .warnings = {}};
+    } catch (const c10::Error&) {
+      throw InvalidArgument(fmt::format(
+          "--model {} is too large for this host's memory with images of {}x{} and {} outputs",
+          name, shape.width, shape.height, shape.classes));
+    }
   }
   if (!names_a_file(name)) {
     throw InvalidArgument(
@@ -65,11 +73,13 @@ Model make_model(const ModelSpec& spec, std::uint64_t seed) {
               .warnings = std::move(warnings),
               .spec = spec};
 
+  freeze(*net, spec.frozen);
   std::unordered_set<const void*> counted;  // A tied parameter has several names.
   for (const auto& parameter : net->named_parameters()) {
     model.state.emplace(parameter.key(), parameter.value());
     if (counted.insert(parameter->unsafeGetTensorImpl()).second) {
       model.parameter_count += parameter->numel();
+      model.frozen_count += parameter->requires_grad() ? 0 : parameter->numel();
     }
   }
   for (const auto& buffer : net->named_buffers()) {

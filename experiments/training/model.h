@@ -22,7 +22,9 @@ struct ModelSpec {
   std::string name{};
   models::Shape shape{};
   at::ScalarType dtype = at::kFloat;
-  LossKind loss = LossKind::cross_entropy;
+  LossSpec loss{};
+  /// As `--freeze` gives them.
+  std::vector<std::string> frozen{};
 };
 
 /// A network, held so that its users need not compile libtorch's module headers.
@@ -31,10 +33,12 @@ struct Model {
   /// Its own parameters and buffers, named as in `state_dict()`.
   NamedTensors state{};
   std::int64_t parameter_count = 0;
+  std::int64_t frozen_count = 0;
   std::vector<std::string> warnings{};
   ModelSpec spec{};
 
   [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
+  [[nodiscard]] Metric metric() const { return make_metric(spec.loss); }
 };
 
 /// Applies `--tf32` and `--cudnn-benchmark`, which libtorch keeps for the whole process.

@@ -10,6 +10,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "experiments/cli/progress.h"
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
 #include "runtime/plan/cut.h"
@@ -103,6 +104,11 @@ Options pipeline_options(const Config& config, int layers) {
       .timeout = rank_options(config).timeout,
       .keep_outputs = false,
       .metric = count_correct};
+  if (config.alone || rank() == 0) {
+    // Shared, since the planner copies the options.
+    options.on_planning = [display = std::make_shared<PlanningDisplay>()](
+                              const std::string& progress) { (*display)(progress); };
+  }
   // With too few layers the balance stays empty, and the library explains.
   const std::int64_t pieces = std::int64_t{options.stages} * default_chunks(options);
   if (config.equal_balance && pieces >= 1 && pieces <= layers) {

@@ -71,6 +71,30 @@ void require_work_for_all(const Config& config, const Options& options, int laye
   }
 }
 
+/// `partime` drops the gradients that are under way at a drain.
+void require_steps_between_drains(const Experiment& experiment, const Job& job) {
+  const std::int64_t fewest = fewest_steps_between_drains(job);
+  const std::int64_t steps = experiment.steps();
+  const auto refuse = [&](std::string_view what, std::int64_t has, std::int64_t needs) {
+    throw InvalidArgument(fmt::format(
+        "under partime, the first of {} stages gets no gradient for {} steps after each drain, and "
+        "{} only {}; make that at least {}, or give fewer --stages",
+        job.plan.stages(), fewest / 2, what, has, needs));
+  };
+  if (steps <= fewest / 2) {
+    refuse("the run has", steps, (fewest / 2) + 1);
+  }
+  if (const std::int64_t every = job.config.checkpoint_every.value_or(steps);
+      every < std::min(fewest, steps)) {
+    refuse("--checkpoint-every leaves", every, fewest);
+  }
+  const Stream& stream = experiment.stream();
+  if (const std::int64_t epoch = stream.steps_in(2) - stream.steps_in(1);
+      epoch < fewest && stream.steps_in(1) < steps) {
+    refuse("an epoch has", epoch, fewest);
+  }
+}
+
 /// Takes the `given` plan or makes one.
 Job plan_with(const Experiment& experiment, const Config& config,
               const std::optional<Plan>& given) {
@@ -81,6 +105,7 @@ Job plan_with(const Experiment& experiment, const Config& config,
   Job job{.config = config,
           .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
   job.options.loss = model.loss();
+  job.options.metric = model.metric();
   job.options.lr_schedule = make_lr_schedule(config, experiment.stream(), experiment.steps());
 
   require_work_for_all(config, given ? following(*given, job.options, config) : job.options,
@@ -109,6 +134,7 @@ Job plan_with(const Experiment& experiment, const Config& config,
     untried.erase(untried.begin());
   }
   job.plan = try_evaluating(experiment, model, job);
+  require_steps_between_drains(experiment, job);
 
   // With these, `balance()` only makes a trial run of the plan, and checks a memory limit.
   Options trial = job.options;
@@ -153,6 +179,10 @@ Job plan_beyond(const SavedRun& saved, const Experiment& experiment, const Confi
 }
 
 }  // namespace
+
+std::int64_t fewest_steps_between_drains(const Job& job) {
+  return job.options.schedule == "partime" ? std::int64_t{4} * (job.plan.stages() - 1) : 0;
+}
 
 Job plan_job(const Experiment& experiment, const Config& config, const std::optional<Plan>& given,
              const std::filesystem::path& folder) {

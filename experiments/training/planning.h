@@ -23,6 +23,9 @@ struct Job {
   std::optional<SavedRun> finished{};
 };
 
+/// With which the first stage learns from half of them.
+std::int64_t fewest_steps_between_drains(const Job& job);
+
 /// Takes the `given` plan or makes one, and tries it on every kind of batch that the run will
 /// meet. So whatever would be refused is refused here, with InvalidArgument, before any training.
 /// Under `--resume`, a checkpoint in `folder` has its own plan, which wins where it fits.

@@ -18,6 +18,11 @@ namespace {
 
 std::string as_text(bool on) { return on ? "on" : "off"; }
 
+template <class Item>
+std::string as_text(const std::vector<Item>& list) {
+  return list.empty() ? "not given" : fmt::to_string(fmt::join(list, ","));
+}
+
 /// Files go by their content, since the next machine may keep them elsewhere.
 std::string identify(const std::filesystem::path& file) {
   return fmt::format("a file with the checksum {:08x}", io::checksum_of(file));
@@ -50,6 +55,11 @@ TrainingFlags flags_before_planning(const Experiment& experiment, const Config& 
       {"--samples", fmt::to_string(data.size(Split::train))},
       {"--test-samples", fmt::to_string(data.size(Split::test))},
       {"--normalize", as_text(experiment.task().preprocessing().normalization.has_value())},
+      {"--mean", as_text(config.mean)},
+      {"--std", as_text(config.stddev)},
+      {"--freeze", as_text(config.freeze)},
+      {"--loss", name_of(experiment.task().loss().kind)},
+      {"--label-smoothing", fmt::to_string(config.label_smoothing)},
       {"--augment", as_text(config.augment)},
       {"--stream", config.stream},
       {"--batch-size", fmt::to_string(config.batch_size)},
@@ -94,10 +104,14 @@ void require_flags(const SavedRun& saved, const TrainingFlags& now) {
     }
   }
   if (!changes.empty()) {
-    throw InvalidArgument(
-        fmt::format("cannot resume from {}: {}. Give the earlier flags, or start anew with --init "
-                    "and another --out",
-                    saved.folder.string(), fmt::join(changes, "; ")));
+    throw InvalidArgument(fmt::format(
+        "cannot resume from {}: {}. {}Give the earlier flags, or start anew with --init "
+        "and another --out",
+        saved.folder.string(), fmt::join(changes, "; "),
+        saved.format == 1 && now.contains("--data") && now.at("--data") != saved.flags.at("--data")
+            ? "It is from a release that split, ordered or decoded some data sets "
+              "wrongly, as CHANGELOG.md lists. "
+            : ""));
   }
 }
 
@@ -132,7 +146,16 @@ Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& e
 
 void require_same_training(const SavedRun& saved, const Experiment& experiment,
                            const Config& config) {
-  require_flags(saved, flags_before_planning(experiment, config));
+  // What format 1 had no flags for.
+  SavedRun complete = saved;
+  const bool has_real_targets =
+      experiment.task().rows(Split::train, 0, 1).target.tensor().is_floating_point();
+  complete.flags.insert({{"--mean", "not given"},
+                         {"--std", "not given"},
+                         {"--freeze", "not given"},
+                         {"--loss", has_real_targets ? "mse" : "cross-entropy"},
+                         {"--label-smoothing", "0"}});
+  require_flags(complete, flags_before_planning(experiment, config));
   if (experiment.steps() < saved.state.steps) {
     throw InvalidArgument(
         fmt::format("cannot resume from {}: it is at step {}, but {} ends the run at step {}",

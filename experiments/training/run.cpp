@@ -2,6 +2,7 @@
 
 #include <millrace/error.h>
 #include <millrace/pipeline.h>
+#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 
@@ -11,13 +12,13 @@
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
 #include "experiments/output/report_files.h"
+#include "experiments/output/resumable.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/text.h"
 #include "experiments/ranks/errands.h"
 #include "experiments/training/loop.h"
 #include "runtime/engine/setup.h"
 #include "runtime/io/file.h"
-#include "runtime/io/safetensors.h"
 #include "runtime/util/errors.h"
 
 namespace millrace::experiments {
@@ -25,11 +26,14 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Throws NonFiniteLoss if the final test shows that the run has diverged.
+/// Throws NonFiniteLoss, and writes no weights, if the run has diverged.
 void train_and_save(const Experiment& experiment, const Job& job, const fs::path& folder,
                     RunState& state, Summary& summary) {
+  const auto write_summary = [&] { io::write_atomically(folder / kSummaryFile, to_json(summary)); };
+  write_summary();
+  // A resumed run that is killed must not leave a report that calls it completed.
+  fs::remove(folder / kReportFile);
   io::write_atomically(folder / kPlanFile, to_json(summary.plan));
-  io::write_atomically(folder / kSummaryFile, to_json(summary));
   const Model model = experiment.task().fresh_model();
   Options options = job.options;
   options.trace = true;
@@ -52,23 +56,22 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
     }
   };
   try {
-    loop.run();
+    loop.run([&] {
+      // A later --resume can then tell a lost checkpoint from one that was never saved.
+      if (!std::exchange(summary.checkpoint_saved, true)) {
+        write_summary();
+      }
+    });
   } catch (...) {
     look_back();
     throw;
   }
   look_back();
 
-  io::write_safetensors(folder / kWeightsFile, {pipeline.weights(), experiment.task().metadata()});
+  write_safetensors(folder / kWeightsFile, {pipeline.weights(), experiment.task().metadata()});
   summary.weights_saved = true;
   if (!state.tests.empty() && state.tests.back().step == experiment.steps()) {
-    const Score& score = state.tests.back().test;
-    if (!std::isfinite(score.loss)) {
-      throw NonFiniteLoss(fmt::format("the test loss is {} after step {}; try a lower --lr",
-                                      score.loss, state.steps),
-                          state.steps);
-    }
-    summary.test = score;
+    summary.test = state.tests.back().test;
   }
 }
 
@@ -141,6 +144,14 @@ Summary run_job(const Experiment& experiment, const Job& job, const fs::path& fo
             .threads_per_cpu_stage;
   }
   enter(state, summary);
+  summary.checkpoint_saved = job.resumed.has_value();
+  if (job.finished && holds_completed_run(folder, state.steps)) {
+    summary.status = Status::completed;
+    summary.test = state.tests.back().test;
+    summary.stage_times = state.stage_times;
+    summary.weights_saved = true;
+    return summary;
+  }
   io::create_folder(folder);
 
   try {
@@ -168,8 +179,9 @@ Summary run_job(const Experiment& experiment, const Job& job, const fs::path& fo
         fmt::format("{} {}: {}", job.config.schedule(), name_of(summary.status), summary.reason));
   }
   if (summary.skipped_steps > 0) {
-    print_warning(fmt::format("{} of {} steps were skipped because their loss was not finite",
-                              summary.skipped_steps, summary.steps));
+    print_warning(
+        fmt::format("{} of {} steps were skipped for a loss or gradient that is not finite",
+                    summary.skipped_steps, summary.steps));
   }
   io::write_atomically(folder / kSummaryFile, to_json(summary));
   write_report(folder);

@@ -5,9 +5,12 @@
 #include <fmt/format.h>
 
 #include <charconv>
+#include <sstream>
 
 #include "experiments/output/json.h"
 #include "experiments/output/run_folder.h"
+#include "runtime/io/file.h"
+#include "runtime/util/crc32c.h"
 
 namespace millrace::experiments {
 namespace {
@@ -53,7 +56,56 @@ Tally tally_from(const Json& json) {
           .correct = json.at("correct")};
 }
 
-RunState state_from(const Json& json) {
+Json unarchived_rows(const RunState& state) {
+  Json json;
+  json["train_rows"] = Json::array();
+  for (const TrainRow& row : std::span(state.train_rows).subspan(state.archive.train_rows)) {
+    json["train_rows"].push_back(
+        Json::array({row.step, row.samples_seen, row.seconds, row.lr, score_json(row.train)}));
+  }
+  json["tests"] = Json::array();
+  for (const Metrics& row : std::span(state.tests).subspan(state.archive.tests)) {
+    json["tests"].push_back({{"step", row.step},
+                             {"samples_seen", row.samples_seen},
+                             {"epoch", row.epoch},
+                             {"seconds", row.seconds},
+                             {"lr", row.lr},
+                             {"train", score_json(row.train)},
+                             {"test", score_json(row.test)}});
+  }
+  return json;
+}
+
+void read_rows(const Json& json, RunState& state) {
+  for (const Json& row : json.value("train_rows", Json::array())) {
+    state.train_rows.push_back({row.at(0), row.at(1), row.at(2), row.at(3), score_from(row.at(4))});
+  }
+  for (const Json& row : json.at("tests")) {
+    state.tests.push_back({.step = row.at("step"),
+                           .samples_seen = row.at("samples_seen"),
+                           .epoch = row.at("epoch"),
+                           .seconds = row.at("seconds"),
+                           .lr = row.at("lr"),
+                           .train = score_from(row.at("train")),
+                           .test = score_from(row.at("test")).value()});
+  }
+}
+
+/// A save that was cut off may have added to the file.
+void read_archive(const Json& archive, const std::filesystem::path& file, RunState& state) {
+  const auto bytes = archive.at("bytes").get<std::uint64_t>();
+  const std::string text = bytes > 0 ? io::read_file(file).substr(0, bytes) : "";
+  if (crc32c(text) != archive.at("crc32c")) {
+    throw InvalidArgument(fmt::format("{} is damaged", file.string()));
+  }
+  std::istringstream lines(text);
+  for (std::string line; std::getline(lines, line);) {
+    read_rows(Json::parse(line), state);
+  }
+  state.archive = {state.tests.size(), state.train_rows.size(), bytes, crc32c(text)};
+}
+
+RunState state_from(const Json& json, const std::filesystem::path& folder) {
   RunState state{.steps = json.at("steps"),
                  .planned_steps = json.at("planned_steps"),
                  .skipped_steps = json.at("skipped_steps"),
@@ -65,23 +117,14 @@ RunState state_from(const Json& json) {
                  .fresh = std::nullopt};
   if (json.at("format_version") > 1) {
     state.since_last_row = tally_from(json.at("since_last_row"));
-    for (const Json& row : json.at("train_rows")) {
-      state.train_rows.push_back(
-          {row.at(0), row.at(1), row.at(2), row.at(3), score_from(row.at(4))});
-    }
     if (!json.at("fresh").is_null()) {
       state.fresh = tally_from(json.at("fresh"));
     }
   }
-  for (const Json& row : json.at("tests")) {
-    state.tests.push_back({.step = row.at("step"),
-                           .samples_seen = row.at("samples_seen"),
-                           .epoch = row.at("epoch"),
-                           .seconds = row.at("seconds"),
-                           .lr = row.at("lr"),
-                           .train = score_from(row.at("train")),
-                           .test = score_from(row.at("test")).value()});
+  if (json.contains("archive")) {
+    read_archive(json.at("archive"), folder / kRowsFile, state);
   }
+  read_rows(json, state);
   for (const Json& stage : json.at("stages")) {
     state.stage_times.push_back({.busy_seconds = stage.at("busy_seconds"),
                                  .waiting_seconds = stage.at("waiting_seconds"),
@@ -92,6 +135,19 @@ RunState state_from(const Json& json) {
 }
 
 }  // namespace
+
+void archive_rows(RunState& state, const std::filesystem::path& checkpoint_folder) {
+  constexpr std::size_t kMostInNotes = 128;
+  auto& [tests, train_rows, bytes, checksum] = state.archive;
+  if (state.tests.size() - tests + state.train_rows.size() - train_rows <= kMostInNotes) {
+    return;
+  }
+  const std::string line = unarchived_rows(state).dump() + "\n";
+  io::create_folder(checkpoint_folder);
+  io::append_durably(checkpoint_folder / kRowsFile, bytes, line);
+  state.archive = {state.tests.size(), state.train_rows.size(), bytes + line.size(),
+                   crc32c(line, checksum)};
+}
 
 std::string to_notes(const TrainingFlags& flags, const RunState& state) {
   Json json = kRunFormat.header();
@@ -106,21 +162,8 @@ std::string to_notes(const TrainingFlags& flags, const RunState& state) {
   json["since_last_test"] = tally_json(state.since_last_test);
   json["since_last_row"] = tally_json(state.since_last_row);
   json["fresh"] = state.fresh ? tally_json(*state.fresh) : Json();
-  json["train_rows"] = Json::array();
-  for (const TrainRow& row : state.train_rows) {
-    json["train_rows"].push_back(
-        Json::array({row.step, row.samples_seen, row.seconds, row.lr, score_json(row.train)}));
-  }
-  json["tests"] = Json::array();
-  for (const Metrics& row : state.tests) {
-    json["tests"].push_back({{"step", row.step},
-                             {"samples_seen", row.samples_seen},
-                             {"epoch", row.epoch},
-                             {"seconds", row.seconds},
-                             {"lr", row.lr},
-                             {"train", score_json(row.train)},
-                             {"test", score_json(row.test)}});
-  }
+  json["archive"] = {{"bytes", state.archive.bytes}, {"crc32c", state.archive.checksum}};
+  json.update(unarchived_rows(state));
   json["stages"] = stages_json(state.stage_times);
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
@@ -137,11 +180,12 @@ std::optional<SavedRun> find_saved_run(const std::filesystem::path& run_folder) 
                     .plan = checkpoint->plan,
                     .online = checkpoint->online,
                     .flags = json.at("flags").get<TrainingFlags>(),
-                    .state = state_from(json),
+                    .state = state_from(json, folder),
                     .format = json.at("format_version")};
   } catch (const std::exception& error) {
-    throw InvalidArgument(fmt::format("the checkpoint in {} is not one of these programs': {}",
-                                      folder.string(), error.what()));
+    throw InvalidArgument(
+        fmt::format("the checkpoint in {} is damaged, or not one of these programs': {}",
+                    folder.string(), error.what()));
   }
 }
 

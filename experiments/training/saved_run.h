@@ -35,6 +35,14 @@ struct RunState {
   std::optional<Tally> fresh = Tally();
   /// Since the cut last changed.
   std::vector<StageStats> stage_times{};
+
+  /// The rows that are in the checkpoint's file of rows, and so not in its notes.
+  struct Archive {
+    std::size_t tests = 0;
+    std::size_t train_rows = 0;
+    std::uint64_t bytes = 0;
+    std::uint32_t checksum = 0;
+  } archive{};
 };
 
 /// The flags that decide a run's result, by name, with their values as text.
@@ -48,6 +56,10 @@ struct SavedRun {
   RunState state{};
   int format = 1;
 };
+
+/// Moves rows to the checkpoint's file of rows once there are many, so that the time of a save does
+/// not grow with the run. The earlier checkpoint stays whole. Throws Error.
+void archive_rows(RunState& state, const std::filesystem::path& checkpoint_folder);
 
 std::string to_notes(const TrainingFlags& flags, const RunState& state);
 

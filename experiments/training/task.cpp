@@ -12,31 +12,63 @@
 #include "experiments/training/weights_metadata.h"
 
 namespace millrace::experiments {
+namespace {
 
-Task::Task(const Config& config, bool test_only)
-    : Task(config, test_only,
-           config.init.empty() ? io::TensorFile() : io::read_safetensors(config.init)) {}
+LossSpec loss_for(const Config& config, const Corpus& data) {
+  if (config.loss != "mse" && data.classes() > 0) {
+    return {LossKind::cross_entropy, config.label_smoothing, data.has_ignored_labels()};
+  }
+  if (config.label_smoothing > 0) {
+    throw InvalidArgument("--label-smoothing needs classes, but the targets are values to predict");
+  }
+  if (data.has_ignored_labels() && config.predictions.empty()) {
+    throw InvalidArgument(
+        fmt::format("--loss mse cannot ignore the targets of {}; cross-entropy does", kNoLabel));
+  }
+  return data.has_ignored_labels() ? LossSpec{.has_ignored_labels = true}
+                                   : LossSpec{LossKind::squared_error};
+}
 
-Task::Task(const Config& config, bool test_only, const io::TensorFile& init)
+Normalization given_normalization(const Config& config, const Corpus& data) {
+  const auto for_each_channel = [&](const char* flag, const std::vector<double>& given) {
+    if (given.size() != 1 && std::ssize(given) != data.channels()) {
+      throw InvalidArgument(fmt::format("{} has {} numbers, but the data has {} channel(s)", flag,
+                                        given.size(), data.channels()));
+    }
+    if (data.images(Split::test) != nullptr && std::ranges::max(given) > 1) {
+      throw InvalidArgument(
+          fmt::format("{} is for pixels from 0 to 1; divide its numbers by 255", flag));
+    }
+    return given.size() == 1 ? std::vector(data.channels(), given.front()) : given;
+  };
+  return {for_each_channel("--mean", config.mean), for_each_channel("--std", config.stddev)};
+}
+
+}  // namespace
+
+Task::Task(const Config& config, Use use)
+    : Task(config, use, config.init.empty() ? TensorFile() : read_safetensors(config.init)) {}
+
+Task::Task(const Config& config, Use use, const TensorFile& init)
     : config_(config),
-      data_(config, test_only, stored_resolution(init.metadata)),
-      preprocessing_{.dtype = config.dtype == "float64" ? at::kDouble : at::kFloat} {
+      data_(config, use, expectations_of(config, init)),
+      preprocessing_{.dtype = config.dtype == "float64" ? at::kDouble : at::kFloat},
+      loss_(loss_for(config, data_)) {
   configure_libtorch(config);
   const Model model = fresh_model();
   parameter_count_ = model.parameter_count;
+  frozen_count_ = model.frozen_count;
   std::ranges::for_each(model.warnings, print_warning);
   if (const std::optional<std::string> mismatch = class_mismatch(init.metadata, data_)) {
-    if (test_only) {
-      throw InvalidArgument(fmt::format("{}; give --data the classes of the training", *mismatch));
-    }
     print_warning(*mismatch);
   }
-  if (has_normalization(init.metadata)) {
+  if (!config.mean.empty()) {
+    preprocessing_.normalization = given_normalization(config, data_);
+  } else if (has_normalization(init.metadata)) {
     preprocessing_.normalization = normalization_from(init.metadata, data_.channels());
   }
   if (!config.init.empty()) {
-    initial_weights_ =
-        select_weights(config.init.string(), init.tensors, model.state, config.init_partial);
+    initial_weights_ = select_weights(config, use, init.tensors, model);
   }
   if (config.normalize && !preprocessing_.normalization) {
     preprocessing_.normalization = data_.measure_normalization();
@@ -44,10 +76,9 @@ Task::Task(const Config& config, bool test_only, const io::TensorFile& init)
 }
 
 Model Task::fresh_model() const {
-  Model model =
-      make_model({config_.model, data_.shape_for(config_.model), preprocessing_.dtype,
-                  data_.classes() > 0 ? LossKind::cross_entropy : LossKind::squared_error},
-                 config_.seed);
+  Model model = make_model(
+      {config_.model, data_.shape_for(config_.model), preprocessing_.dtype, loss_, config_.freeze},
+      config_.seed);
   for (const auto& [name, tensor] : initial_weights_) {
     model.state.at(name).detach().copy_(tensor);
   }
@@ -66,13 +97,18 @@ Metadata Task::metadata() const { return weights_metadata(config_, data_, prepro
 std::string Task::describe() const {
   const std::int64_t training = data_.size(Split::train);
   return fmt::format(
-      "model     {}, {} parameters, {}{}\n"
-      "data      {}, {}{} test {}{}{}",
-      config_.model, parameter_count_, config_.dtype,
+      "model     {}, {} parameters{}, {}{}\n"
+      "data      {}, {}{} {} {}{}{}\n"
+      "loss      {}{}",
+      config_.model, parameter_count_,
+      frozen_count_ > 0 ? fmt::format(" ({} frozen)", frozen_count_) : "", config_.dtype,
       config_.init.empty() ? "" : ", from " + config_.init.string(), data_.title(),
       training > 0 ? fmt::format("{} training and ", training) : "", data_.size(Split::test),
+      data_.validates() ? "validation" : "test",
       data_.images(Split::test) != nullptr ? "images" : "samples",
-      preprocessing_.normalization ? ", normalised" : "", config_.augment ? ", augmented" : "");
+      preprocessing_.normalization ? ", normalised" : "", config_.augment ? ", augmented" : "",
+      name_of(loss_.kind),
+      loss_.label_smoothing > 0 ? fmt::format(", label smoothing {}", loss_.label_smoothing) : "");
 }
 
 }  // namespace millrace::experiments

@@ -1,12 +1,13 @@
 #pragma once
 
+#include <millrace/safetensors.h>
+
 #include <cstdint>
 #include <string>
 
 #include "experiments/config.h"
 #include "experiments/data/corpus.h"
 #include "experiments/training/model.h"
-#include "runtime/io/safetensors.h"
 
 namespace millrace::experiments {
 
@@ -14,10 +15,12 @@ namespace millrace::experiments {
 class Task {
  public:
   /// Throws InvalidArgument.
-  Task(const Config& config, bool test_only);
+  Task(const Config& config, Use use);
 
   [[nodiscard]] const Corpus& data() const { return data_; }
   [[nodiscard]] const Preprocessing& preprocessing() const { return preprocessing_; }
+
+  [[nodiscard]] const LossSpec& loss() const { return loss_; }
 
   /// A new copy of the model, on the CPU, with the starting weights.
   [[nodiscard]] Model fresh_model() const;
@@ -26,17 +29,19 @@ class Task {
 
   /// For the files of the trained weights.
   [[nodiscard]] Metadata metadata() const;
-  /// Lines that name the model and the data.
+  /// Lines that name the model, the data and the loss.
   [[nodiscard]] std::string describe() const;
 
  private:
-  Task(const Config& config, bool test_only, const io::TensorFile& init);
+  Task(const Config& config, Use use, const TensorFile& init);
 
   Config config_;
   Corpus data_;
   Preprocessing preprocessing_;
+  LossSpec loss_;
   NamedTensors initial_weights_;
   std::int64_t parameter_count_ = 0;
+  std::int64_t frozen_count_ = 0;
 };
 
 }  // namespace millrace::experiments

@@ -13,6 +13,9 @@ namespace {
 
 constexpr const char* kResolutionKey = "resolution";
 constexpr const char* kClassesKey = "classes";
+constexpr const char* kHeldOutKey = "held_out_from";
+constexpr const char* kLossKey = "loss";
+constexpr const char* kSmoothingKey = "label_smoothing";
 
 std::string class_list(const Corpus& data) {
   return Json(data.class_names())
@@ -40,6 +43,15 @@ Metadata weights_metadata(const Config& config, const Corpus& data,
   if (!data.class_names().empty()) {
     metadata[kClassesKey] = class_list(data);
   }
+  if (!data.held_out_from().empty()) {
+    metadata[kHeldOutKey] = data.held_out_from();
+  }
+  if (!config.loss.empty()) {
+    metadata[kLossKey] = config.loss;
+  }
+  if (config.label_smoothing > 0) {
+    metadata[kSmoothingKey] = fmt::to_string(config.label_smoothing);
+  }
   return metadata;
 }
 
@@ -48,16 +60,41 @@ bool is_from_a_run(const Metadata& stored) {
          stored.contains("dataset");
 }
 
-std::optional<std::int64_t> stored_resolution(const Metadata& stored) {
-  if (!is_from_a_run(stored) || !stored.contains(kResolutionKey)) {
-    return std::nullopt;
+WeightsExpect stored_expectations(const Metadata& stored) {
+  WeightsExpect expected;
+  if (!is_from_a_run(stored)) {
+    return expected;
   }
-  const Json side = parse_entry(stored.at(kResolutionKey));
-  if (!side.is_number_integer() || side.get<std::int64_t>() < 1) {
+  if (stored.contains(kResolutionKey)) {
+    const Json side = parse_entry(stored.at(kResolutionKey));
+    if (!side.is_number_integer() || side.get<std::int64_t>() < 1) {
+      throw InvalidArgument(fmt::format(
+          "the weights' metadata '{}' must be a positive whole number", kResolutionKey));
+    }
+    expected.resolution = side.get<std::int64_t>();
+  }
+  const Json names = stored.contains(kClassesKey) ? parse_entry(stored.at(kClassesKey)) : Json();
+  if (names.is_array() && std::all_of(names.begin(), names.end(), std::mem_fn(&Json::is_string))) {
+    names.get_to(expected.class_names);
+  }
+  expected.held_out_from = stored.contains(kHeldOutKey) ? stored.at(kHeldOutKey) : "";
+  return expected;
+}
+
+Config with_stored_loss(Config config, const Metadata& stored) {
+  if (!is_from_a_run(stored) || config.given.contains("--loss") ||
+      config.given.contains("--label-smoothing")) {
+    return config;
+  }
+  config.loss = stored.contains(kLossKey) ? stored.at(kLossKey) : "";
+  const Json smoothing =
+      parse_entry(stored.contains(kSmoothingKey) ? stored.at(kSmoothingKey) : "0");
+  if (!smoothing.is_number() || smoothing < 0 || smoothing >= 1) {
     throw InvalidArgument(
-        fmt::format("the weights' metadata '{}' must be a positive whole number", kResolutionKey));
+        fmt::format("the weights' metadata '{}' must be a number from 0 to 1", kSmoothingKey));
   }
-  return side.get<std::int64_t>();
+  config.label_smoothing = smoothing;
+  return config;
 }
 
 std::optional<std::string> class_mismatch(const Metadata& stored, const Corpus& data) {

@@ -17,8 +17,11 @@ Metadata weights_metadata(const Config& config, const Corpus& data,
 /// If so, whatever preprocessing it does not name was not done.
 bool is_from_a_run(const Metadata& stored);
 
-/// The side to which the images were resized. Throws InvalidArgument.
-std::optional<std::int64_t> stored_resolution(const Metadata& stored);
+/// Throws InvalidArgument.
+WeightsExpect stored_expectations(const Metadata& stored);
+
+/// Adds the loss's flags that the training had, unless others are given. Throws InvalidArgument.
+Config with_stored_loss(Config config, const Metadata& stored);
 
 /// A phrase, if both name their classes and the names differ.
 std::optional<std::string> class_mismatch(const Metadata& stored, const Corpus& data);

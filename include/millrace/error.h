@@ -40,7 +40,7 @@ class StageError : public Error {
   std::string layer_;
 };
 
-/// The training loss was NaN or infinite. The pipeline has stopped.
+/// The training loss or its gradient was NaN or infinite. The pipeline has stopped.
 class NonFiniteLoss : public Error {
  public:
   NonFiniteLoss(const std::string& message, std::int64_t step) : Error(message), step_(step) {}

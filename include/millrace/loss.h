@@ -21,8 +21,9 @@ class Loss {
   /// No loss: the pipeline only infers.
   Loss() = default;
 
-  /// Without `weight`, a micro-batch weighs as much as it has rows. Padded and class-weighted
-  /// losses need their own, or the micro-batches would not add up to the batch.
+  /// Without `weight`, a micro-batch weighs as much as it has rows. A few extra calls of
+  /// the loss then check that the micro-batches add up to the batch, and refuse it if not: padded
+  /// and class-weighted losses need their own.
   template <class Function>
     requires(!std::same_as<Function, Loss>)
   // NOLINTNEXTLINE(google-explicit-constructor): `.loss = my_function` must work.
@@ -72,6 +73,9 @@ class Loss {
   Weight weight_;
   bool needs_target_ = true;
 };
+
+/// A Loss::Weight for a loss that is to count by rows unchecked, such as a contrastive one.
+double count_rows(const Value& target);
 
 namespace detail {
 Loss make_cross_entropy();

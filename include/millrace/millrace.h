@@ -9,6 +9,7 @@
 #include <millrace/options.h>
 #include <millrace/pipeline.h>
 #include <millrace/plan.h>
+#include <millrace/safetensors.h>
 #include <millrace/script.h>
 #include <millrace/sequence.h>
 #include <millrace/system.h>

@@ -135,6 +135,9 @@ struct Options {
   /// Under "online": a push without a target runs in training mode and keeps its activations, for
   /// `Pipeline::label`. When this many wait for a label, the oldest makes room for the next.
   int max_unlabelled = 0;
+  /// For `balance()`: gets a few words whenever it goes on to another layer or cut. It is called
+  /// from any thread, but only from one at a time.
+  std::function<void(const std::string& progress)> on_planning{};
 };
 
 }  // namespace millrace

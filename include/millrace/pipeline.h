@@ -60,6 +60,7 @@ struct Stats {
   std::int64_t completed = 0;
   /// Training batches and late labels, including the skipped ones.
   std::int64_t steps = 0;
+  /// For their loss or their gradient. Only the former shows in a Result, which comes sooner.
   std::int64_t skipped = 0;
   /// The learning rate of the latest training batch.
   double lr = 0;

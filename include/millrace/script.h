@@ -11,7 +11,7 @@ namespace millrace {
 struct ScriptModel {
   /// Parameters and buffers have the names of the Python model's `state_dict()`.
   torch::nn::Sequential net;
-  /// Reasons why the model may not train as its author expects, to be shown to the user.
+  /// What was changed so that it can train, to be shown to the user.
   std::vector<std::string> warnings;
 };
 

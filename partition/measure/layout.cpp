@@ -31,7 +31,7 @@ bool activations_matter(const Trial& trial) {
   std::int64_t weights = 0;
   std::int64_t activations = 0;
   trial.walk([&](LayerTrial& current) {
-    current.forward();
+    current.forward(/*checks_loss=*/true);
     std::ignore = current.backward(current.seeds());
     const Tensors& outputs = current.output().tensors;
     for (const auto& [name, parameter] : current.layer().parameters) {
@@ -68,7 +68,7 @@ bool suits_channels_last(const Trial& trial) {
   channels_last.channels_last = true;
   try {
     return activations_matter(channels_last) &&
-           std::ranges::equal(contiguous.predict(), channels_last.predict(), agree);
+           std::ranges::equal(contiguous.predict().tensors, channels_last.predict().tensors, agree);
   } catch (const LayerFailure&) {
     return false;
   } catch (const Error&) {

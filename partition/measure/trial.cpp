@@ -2,6 +2,7 @@
 
 #include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
 
 #include <algorithm>
 #include <future>
@@ -38,13 +39,16 @@ LayerTrial::LayerTrial(const Trial& trial, const Layer& layer, const Packed& inp
       input_(graft(input)),
       inputs_(pack(input_.value).tensors) {}
 
-void LayerTrial::forward() {
+void LayerTrial::forward(bool checks_loss) {
   const Loss& loss = trial_.options.loss;
   const bool ends_in_loss =
       &layer_ == &trial_.layers.back() && loss && (!loss.needs_target() || !target_.empty());
   const Autocast autocast(trial_.memory.type(), trial_.options.autocast_bfloat16);
   const Value output = run_layer(layer_, input_.value, {});
   output_ = pack(ends_in_loss ? Value(run_loss(loss, output, target_, {})) : output);
+  if (ends_in_loss && checks_loss) {
+    require_no_parameters_in_loss(output_.tensors.front(), output, trial_.layers);
+  }
 }
 
 Tensors LayerTrial::seeds() const { return unit_seeds(output_.tensors); }
@@ -79,6 +83,9 @@ void Trial::walk(c10::function_ref<void(LayerTrial&)> visit) const {
 
   Packed boundary = copied_to(sample.input, memory, channels_last);
   for (const Layer& layer : layers) {
+    if (options.on_planning) {
+      options.on_planning(fmt::format("layer {} of {}", &layer - layers.data() + 1, layers.size()));
+    }
     LayerTrial current(*this, layer, boundary, target);
     visit(current);
     // Copies, so that nothing of this layer stays on the device through a view.
@@ -88,20 +95,24 @@ void Trial::walk(c10::function_ref<void(LayerTrial&)> visit) const {
 
 void Trial::run() const {
   walk([](LayerTrial& layer) {
-    layer.forward();
+    layer.forward(/*checks_loss=*/true);
     std::ignore = layer.backward(layer.seeds());
   });
 }
 
-Tensors Trial::predict() const {
+Packed Trial::predict() const {
   Options inference = options;
   inference.loss = {};
-  Tensors outputs;
+  Packed outputs;
   Trial{layers, sample, inference, stream, memory, channels_last}.walk([&](LayerTrial& layer) {
     layer.forward();
-    outputs = layer.output().tensors;
+    outputs = layer.output();
   });
   return outputs;
+}
+
+Scored Trial::scored() const {
+  return {unpack(predict()), unpack(copied_to(sample.target, memory, /*channels_last=*/false))};
 }
 
 void run_as_a_stage(Backend& backend, at::Device device, int threads,

@@ -8,6 +8,7 @@
 #include "partition/measure/scratch_state.h"
 #include "runtime/device/backend.h"
 #include "runtime/model/graph.h"
+#include "runtime/model/loss_checks.h"
 
 namespace millrace {
 
@@ -30,7 +31,9 @@ struct Trial {
   /// Forward, and with a loss also backward.
   void run() const;
   /// The outputs in eval mode.
-  [[nodiscard]] Tensors predict() const;
+  [[nodiscard]] Packed predict() const;
+  /// The same with the target, both on the device.
+  [[nodiscard]] Scored scored() const;
 };
 
 /// One layer on the device, with its input. The loss counts as part of the last layer.
@@ -40,7 +43,7 @@ class LayerTrial {
 
   LayerTrial(const Trial& trial, const Layer& layer, const Packed& input, const Value& target);
 
-  void forward();
+  void forward(bool checks_loss = false);
   /// Gradients to start the backward pass from.
   [[nodiscard]] Tensors seeds() const;
   /// The weights' gradients come first, as an update needs them. Only `all` uses the graph up.

@@ -1,6 +1,7 @@
 #include "runtime/checkpoint/store.h"
 
 #include <millrace/error.h>
+#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 
@@ -9,7 +10,6 @@
 
 #include "runtime/checkpoint/manifest.h"
 #include "runtime/io/file.h"
-#include "runtime/io/safetensors.h"
 
 namespace millrace {
 namespace {
@@ -37,7 +37,7 @@ std::int64_t generation_in(const std::string& name) {
 std::uint32_t write_part(const fs::path& path, const TensorMap& tensors,
                          std::map<std::string, std::string> metadata = {}) {
   metadata.emplace("format", "pt");
-  io::write_safetensors(path, {tensors, std::move(metadata)});
+  write_safetensors(path, {tensors, std::move(metadata)});
   return io::checksum_of(path);
 }
 
@@ -74,13 +74,16 @@ bool has_checkpoint(const fs::path& folder) {
 void write_snapshot(const fs::path& folder, const Snapshot& snapshot,
                     const std::map<std::string, std::string>& weights_metadata) {
   io::create_folder(folder);
+  std::error_code ignored;
+  for (const fs::path& file : leftovers_in(folder)) {
+    fs::remove(file, ignored);  // The disk may have room for only two checkpoints.
+  }
   Manifest manifest{.snapshot = snapshot, .generation = 1};
   for (const fs::path& file : checkpoint_files(folder)) {
     manifest.generation = std::max(manifest.generation, generation_of(file) + 1);
   }
   const fs::path weights = folder / part_name(kWeightsPart, manifest.generation);
   const fs::path optimizer = folder / part_name(kOptimizerPart, manifest.generation);
-  std::error_code ignored;
   try {
     manifest.weights_checksum = write_part(weights, snapshot.weights, weights_metadata);
     manifest.optimizer_checksum = write_part(optimizer, snapshot.optimizer_state);
@@ -104,7 +107,7 @@ Snapshot read_snapshot(const fs::path& folder) {
         fmt::format("there is no checkpoint in {}: it has no {}", folder.string(), kManifestFile));
   }
   const auto read_part = [&](std::string_view part) {
-    return io::read_safetensors(folder / part_name(part, manifest->generation)).tensors;
+    return read_safetensors(folder / part_name(part, manifest->generation)).tensors;
   };
   manifest->snapshot.weights = read_part(kWeightsPart);
   manifest->snapshot.optimizer_state = read_part(kOptimizerPart);
@@ -129,6 +132,23 @@ std::vector<fs::path> checkpoint_files(const fs::path& folder) {
       files.push_back(file);
     }
   }
+  return files;
+}
+
+std::vector<fs::path> leftovers_in(const fs::path& folder) {
+  std::optional<std::int64_t> current;
+  try {
+    current = manifest_from_json(io::read_file(folder / kManifestFile)).generation;
+  } catch (const InvalidArgument&) {
+    // Without a sound manifest, any whole part may be the only copy of the weights.
+    current.reset();
+  }
+  std::vector<fs::path> files = checkpoint_files(folder);
+  std::erase_if(files, [&](const fs::path& file) {
+    const std::int64_t generation = generation_of(file);
+    return io::intended_name(file) == file.filename() &&
+           (generation == 0 || generation == current.value_or(generation));
+  });
   return files;
 }
 

@@ -43,5 +43,7 @@ std::int64_t generation_of(const std::filesystem::path& file);
 /// The files there that saving has made, whole or not. The manifest comes first, so that removing
 /// them in order never leaves a damaged checkpoint.
 std::vector<std::filesystem::path> checkpoint_files(const std::filesystem::path& folder);
+/// Those of them that a save which was cut off has left beside a checkpoint.
+std::vector<std::filesystem::path> leftovers_in(const std::filesystem::path& folder);
 
 }  // namespace millrace

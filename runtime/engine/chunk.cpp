@@ -105,7 +105,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
     case Op::gather:
       return learner_.gather(action, std::move(in));
     case Op::clip:
-      return learner_.clip(action, in);
+      return clip(action, in);
     case Op::adopt_tied:
       learner_.adopt_tied(action, in);
       break;
@@ -162,8 +162,8 @@ Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
       stash.buffers = detached(state_.buffers());
     }
   }
+  note_loss(outcome.loss);
   if (skips()) {
-    skip_batch_ = skip_batch_ || !all_finite({&outcome.loss, 1});
     // An asynchronous stage hears of the loss only after later batches have used its statistics.
     if (!all_finite(finite_buffers_)) {
       state_.restore_buffers(buffers_before_batch_);
@@ -194,7 +194,7 @@ void Chunk::late_loss(const Work& work, const JobPtr& job, const Messages& in) {
     const Autocast autocast(memory_.type(), blueprint_.options.autocast_bfloat16);
     score(work, *job, unpack(in.front().packed()), outcome);
   }
-  skip_batch_ = skips() && !all_finite({&outcome.loss, 1});
+  note_loss(outcome.loss);
   // They belong to a later batch.
   buffers_before_batch_.clear();
   stash.output_gradients = differentiate({outcome.loss}, unit_seeds({outcome.loss}), leaves);
@@ -238,12 +238,39 @@ Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, co
   return tape;
 }
 
-void Chunk::score(const Work& work, const Job& job, const Value& target, Outcome& outcome) const {
+void Chunk::score(const Work& work, const Job& job, const Value& target, Outcome& outcome) {
   const Options& options = blueprint_.options;
+  if (checks_loss_of(job)) {
+    check_loss(outcome.output, target);
+  }
   outcome.loss = run_loss(options.loss, outcome.output, target,
                           key_for(work, job, static_cast<int>(blueprint_.layers.size())));
+  if (job.updates() && !std::exchange(loss_parameters_checked_, true)) {
+    require_no_parameters_in_loss(outcome.loss, outcome.output, blueprint_.layers, state_.leaves());
+  }
   if (options.metric) {
     outcome.metric = run_metric(options.metric, outcome.output, target);
+  }
+}
+
+bool Chunk::checks_loss_of(const Job& job) const {
+  return is_last() && loss_checks_ > 0 && job.kind == Job::Kind::train && job.shares.size() > 1 &&
+         !blueprint_.options.loss.weight();
+}
+
+void Chunk::check_loss(const Value& output, const Value& target) {
+  Scored scored{{output.form(), cloned(output.tensors())},
+                {target.form(), cloned(target.tensors())}};
+  if (previous_scored_) {
+    require_mean_over_rows(blueprint_.options.loss, *previous_scored_, scored);
+  }
+  previous_scored_ = --loss_checks_ > 0 ? std::optional(std::move(scored)) : std::nullopt;
+}
+
+void Chunk::note_loss(const at::Tensor& loss) {
+  // Under `stop` too, where that is free, so that no stage blames its gradient for a bad loss.
+  if (skips() ? !all_finite({&loss, 1}) : is_on_cpu() && !starts_finite(loss)) {
+    skip_for(Skip::bad_loss);
   }
 }
 
@@ -266,10 +293,10 @@ Messages Chunk::pass_on(const Work& work, const JobPtr& job, const Outcome& outc
 Tensors Chunk::seeds_for(const Work& work, Stash& stash, Messages in) {
   Tensors gradients;
   if (!in.empty()) {
-    skip_batch_ = skip_batch_ || in.front().skip_batch;
+    skip_for(in.front().skip);
     gradients = std::move(in.front().parcel.tensors);
   }
-  if (skip_batch_ || (!is_last() && std::ranges::none_of(gradients, &at::Tensor::defined))) {
+  if (skip_ != Skip::no || (!is_last() && std::ranges::none_of(gradients, &at::Tensor::defined))) {
     return {};
   }
   if (stash.output_gradients) {
@@ -310,7 +337,7 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
   if (op == Op::backward_input) {
     return tape.backward_input(std::move(gradients));
   }
-  // Under `partime` a good gradient can meet the activations of a bad batch.
+  // Under the exact schedules, the whole gradient's norm tells all stages at once.
   const bool distrusts = skips() && !is_exact();
   bool finite = true;
   const auto collect = [&](auto parameters, Tensors found) {
@@ -321,7 +348,10 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
   if (distrusts && !(finite && all_finite(gradients))) {
     learner_.drop_gradients();
     gradients.clear();
-    skip_batch_ = blueprint_.setup.schedule->accumulates;
+    // Under `partime` a good gradient meets a bad batch's activations before its loss is known.
+    skip_for(all_finite(tape.outputs()) || blueprint_.setup.schedule != &kPartime
+                 ? Skip::bad_gradient
+                 : Skip::bad_loss);
   }
   return gradients;
 }
@@ -344,9 +374,10 @@ Messages Chunk::backward(const Action& action, Messages in) {
   if (action.op == Op::backward) {
     stashes_.erase(action.work);
   }
+  // Under `partime` the previous stage is at another batch, and has seen to the bad one itself.
+  const bool is_news = skip_ == Skip::bad_gradient || blueprint_.setup.schedule != &kPartime;
   return Messages(action.out.size(),
-                  {.parcel = {detached(gradients)},
-                   .skip_batch = skip_batch_ && blueprint_.setup.schedule->accumulates});
+                  {.parcel = {detached(gradients)}, .skip = is_news ? skip_ : Skip::no});
 }
 
 void Chunk::backward_weights(const Work& work) {
@@ -359,12 +390,49 @@ void Chunk::backward_weights(const Work& work) {
   }
 }
 
+Messages Chunk::clip(const Action& action, const Messages& in) {
+  Messages out = learner_.clip(action, in);
+  if (skips() && is_exact() && !all_finite({&learner_.whole_squared_norm(), 1})) {
+    skip_for(Skip::bad_gradient);
+  }
+  return out;
+}
+
+void Chunk::refuse_bad_gradient(std::int64_t step) const {
+  const Tensors& gradients = learner_.gradients();
+  if (std::ranges::all_of(gradients, starts_finite)) {
+    return;
+  }
+  // It spreads towards the input, so it began in the last layer that has it, or just after that.
+  for (auto layer = layers_.end(); layer-- != layers_.begin();) {
+    const auto is_bad = [&](const NamedTensor& weight) {
+      return !all_finite({&gradients[state_.index_of(weight.tensor)], 1});
+    };
+    if (std::ranges::none_of(layer->parameters, is_bad)) {
+      continue;
+    }
+    std::string suspects = fmt::format("layer '{}'", layer->name);
+    for (auto next = blueprint_.layers.begin() + first_layer_ + (layer - layers_.begin()) + 1;
+         next != blueprint_.layers.end() && next->parameters.empty(); ++next) {
+      suspects += fmt::format(" or layer '{}'", next->name);
+    }
+    throw NonFiniteLoss(
+        fmt::format("the gradient turns NaN or infinite in {} at step {}, although the loss is "
+                    "finite; look there for the likes of a square root of 0",
+                    suspects, step),
+        step);
+  }
+}
+
 Messages Chunk::update(const Action& action) {
   // Elsewhere, later batches have already used the buffers.
   const bool is_latest_batch = is_exact() || is_last();
   // Empty in a replica that has had no micro-batch.
   const Tensors before = is_latest_batch ? std::exchange(buffers_before_batch_, {}) : Tensors();
-  if (std::exchange(skip_batch_, false)) {
+  if (!skips() && skip_ == Skip::no && is_on_cpu()) {
+    refuse_bad_gradient(learner_.step_of(action.work.batch) + 1);
+  }
+  if (std::exchange(skip_, Skip::no) != Skip::no) {
     learner_.drop_gradients();
     if (!before.empty()) {
       state_.restore_buffers(before);

@@ -10,6 +10,7 @@
 #include "runtime/engine/learner.h"
 #include "runtime/engine/outlet.h"
 #include "runtime/engine/replay.h"
+#include "runtime/model/loss_checks.h"
 
 namespace millrace {
 
@@ -44,8 +45,8 @@ class Chunk {
   // For the sum over the replicas.
   /// The indices of the parameters that are not frozen.
   [[nodiscard]] std::vector<int> trainable() const;
-  [[nodiscard]] bool skips_batch() const { return skip_batch_; }
-  void skip_batch() { skip_batch_ = true; }
+  [[nodiscard]] Skip skip() const { return skip_; }
+  void skip_for(Skip reason) { skip_ = std::max(skip_, reason); }
 
   /// Before the job's actions.
   void begin(const Job& job);
@@ -85,13 +86,19 @@ class Chunk {
   void late_loss(const Work& work, const JobPtr& job, const Messages& in);
   Messages backward(const Action& action, Messages in);
   void backward_weights(const Work& work);
+  Messages clip(const Action& action, const Messages& in);
   Messages update(const Action& action);
 
   [[nodiscard]] DrawKey key_for(const Work& work, const Job& job, int layer) const;
   Tape run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                   Outcome& outcome);
   /// Adds the loss and the metric of `outcome.output`.
-  void score(const Work& work, const Job& job, const Value& target, Outcome& outcome) const;
+  void score(const Work& work, const Job& job, const Value& target, Outcome& outcome);
+  void note_loss(const at::Tensor& loss);
+  [[nodiscard]] bool checks_loss_of(const Job& job) const;
+  void check_loss(const Value& output, const Value& target);
+  /// Under OnNonFinite::stop, while the gradient can still say where the trouble began.
+  void refuse_bad_gradient(std::int64_t step) const;
   Messages pass_on(const Work& work, const JobPtr& job, const Outcome& outcome);
   /// The gradients that a backward pass starts from; none if there is nothing to do.
   Tensors seeds_for(const Work& work, Stash& stash, Messages in);
@@ -125,6 +132,7 @@ class Chunk {
     return is_last() ? in.back().packed() : Packed();
   }
   [[nodiscard]] bool skips() const { return blueprint_.options.on_nonfinite == OnNonFinite::skip; }
+  [[nodiscard]] bool is_on_cpu() const { return stream_.device().is_cpu(); }
   [[nodiscard]] bool is_exact() const { return blueprint_.setup.schedule->exact; }
 
   const Blueprint& blueprint_;
@@ -143,6 +151,14 @@ class Chunk {
   std::vector<Segment> segments_;
   std::map<Work, Stash> stashes_;
   bool parameters_checked_ = false;
+  /// Of the next update.
+  Skip skip_ = Skip::no;
+
+  // In the last chunk.
+  bool loss_parameters_checked_ = false;
+  /// How many more micro-batches to check the loss on, each together with the one before.
+  int loss_checks_ = 8;
+  std::optional<Scored> previous_scored_;
 
   // Only with Options::cuda_graphs.
   std::optional<Sample> sample_;
@@ -158,7 +174,6 @@ class Chunk {
   Tensors buffers_before_batch_;
   /// Not, say, a mask of -inf.
   Tensors finite_buffers_;
-  bool skip_batch_ = false;
 };
 
 }  // namespace millrace

@@ -153,7 +153,7 @@ void Chunk::capture_graphs(const Job& job, const Packed& input, const Packed& ta
 std::shared_ptr<Replay> Chunk::replay_for(const Work& work, const Job& job, const Messages& in,
                                           const void* version) {
   // A micro-batch in which nothing counts has no loss.
-  if (replays_.empty() ||
+  if (replays_.empty() || checks_loss_of(job) ||
       (is_last() && job.has_loss && job.shares[microbatch_of(work, job)] == 0)) {
     return nullptr;
   }

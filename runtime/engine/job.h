@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -62,13 +63,16 @@ struct Job {
 
 using JobPtr = std::shared_ptr<const Job>;
 
+/// Why a batch is left out. Where both hold, the later one counts.
+enum class Skip : std::uint8_t { no, bad_gradient, bad_loss };
+
 /// What a MessageId stands for. Its tensors are detached; a gradient without any is "no gradient".
 struct Message {
   Parcel parcel{};
   /// Of an activation or a target.
   Packing packing{};
-  /// Of a gradient: the whole batch is to be left out.
-  bool skip_batch = false;
+  /// Of a gradient.
+  Skip skip = Skip::no;
   /// As in TraceEntry.
   std::uint64_t arrow = 0;
   /// Of a gradient sum, by weight.
@@ -79,7 +83,7 @@ struct Message {
 
   /// Of gradient sums: takes in what the host knows of another replica's.
   void add_marks_of(const Message& other) {
-    skip_batch = skip_batch || other.skip_batch;
+    skip = std::max(skip, other.skip);
     has_gradient.resize(other.has_gradient.size());
     for (std::size_t i = 0; i < has_gradient.size(); ++i) {
       has_gradient[i] = has_gradient[i] || other.has_gradient[i];

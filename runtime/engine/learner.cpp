@@ -56,15 +56,15 @@ void Learner::expect_update(const Job& job) {
       static_cast<double>(rule().ramp) *
       blueprint_.setup.schedule->delay(blueprint_.topology, stage(), microbatches) / microbatches;
   const auto steps = static_cast<double>(job.step + 1);
-  rates_[job.batch] = steps < ramp_steps ? job.lr * steps / ramp_steps : job.lr;
+  due_[job.batch] = {job.step, steps < ramp_steps ? job.lr * steps / ramp_steps : job.lr};
   for (int& pending : pending_in_owners_) {
     ++pending;
   }
 }
 
 Versions::Version Learner::version_for(const Work& work) {
-  const int own = rates_.contains(work.batch) ? 1 : 0;
-  const int pending = static_cast<int>(rates_.size()) - own;
+  const int own = due_.contains(work.batch) ? 1 : 0;
+  const int pending = static_cast<int>(due_.size()) - own;
   // Each costs a step and a copy of the weights, so the next waits for twice the evidence.
   if (takes_trial_steps_ && !versioned_.empty() && pending == 1 && summed_.microbatches > 0 &&
       summed_.microbatches >= 2 * summed_.at_trial_step) {
@@ -105,7 +105,7 @@ void Learner::take_trial_step() {
     for (std::size_t i = 0; i < predicted.size(); ++i) {
       results[versioned_[i]] = predicted[i];
     }
-    updater_.try_step(state_.data(), gradients, scale, rates_.begin()->second, results);
+    updater_.try_step(state_.data(), gradients, scale, due_.begin()->second.lr, results);
   });
 }
 
@@ -195,7 +195,9 @@ Messages Learner::clip(const Action& action, const Messages& in) {
     total = total.add(upstream_squared_norm_);
   }
   clipped_squared_norm_ = total;
-  gradients_.clip(blueprint_.options.clip_norm, total);
+  if (blueprint_.options.clip_norm > 0) {
+    gradients_.clip(blueprint_.options.clip_norm, total);
+  }
   return Messages(action.out.size(), {{{total}}});
 }
 
@@ -209,7 +211,7 @@ Messages Learner::pass_norm(const Action& action, const Messages& in) {
 }
 
 Messages Learner::update(const Action& action) {
-  const double lr = rates_.extract(action.work.batch).mapped();
+  const double lr = due_.extract(action.work.batch).mapped().lr;
   summed_ = {};
   versions_.update([&] { step(gradients_.remove_all(), lr); });
   Messages out;

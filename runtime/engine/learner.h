@@ -38,6 +38,10 @@ class Learner {
 
   void add(std::span<const int> parameters, Tensors gradients);
   Tensors take_gradients(std::span<const int> parameters) { return gradients_.remove(parameters); }
+  [[nodiscard]] const Tensors& gradients() const { return gradients_.sums(); }
+  /// As the latest `clip` knew it.
+  [[nodiscard]] const at::Tensor& whole_squared_norm() const { return clipped_squared_norm_; }
+  [[nodiscard]] std::int64_t step_of(std::int64_t batch) const { return due_.at(batch).step; }
   void drop_gradients() { gradients_.remove_all(); }
 
   /// Until `drop_graphs`, an update of just these parameters comes from a graph, if the optimizer
@@ -78,8 +82,12 @@ class Learner {
   Versions versions_;
   /// The indices of its weights.
   std::vector<int> versioned_;
-  /// Of the updates to come, by batch.
-  std::map<std::int64_t, double> rates_;
+  struct Due {
+    std::int64_t step;
+    double lr;
+  };
+  /// The updates to come, by batch.
+  std::map<std::int64_t, Due> due_;
   /// Of this chunk and all later ones, between `gather` and `clip`.
   at::Tensor squared_norm_;
   // Under an asynchronous schedule.

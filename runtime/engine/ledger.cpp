@@ -112,6 +112,11 @@ void Ledger::publish(const Job& job, Result result) {
   finish(job);
 }
 
+void Ledger::count_skipped_update() {
+  const std::lock_guard lock(mutex_);
+  ++stats_.skipped;
+}
+
 void Ledger::fail(std::exception_ptr failure) {
   {
     const std::lock_guard lock(mutex_);

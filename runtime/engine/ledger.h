@@ -35,6 +35,8 @@ class Ledger {
   void finish(const Job& job);
   /// Counts as one such party.
   void publish(const Job& job, Result result);
+  /// Of a batch whose result was out before its gradient turned out not to be finite.
+  void count_skipped_update();
   void fail(std::exception_ptr failure);
 
  private:

@@ -110,7 +110,7 @@ void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks,
   Tensors gradients;
   Message own;
   for (Chunk& chunk : chunks) {
-    own.skip_batch = own.skip_batch || chunk.skips_batch();
+    own.skip = std::max(own.skip, chunk.skip());
     for (const int index : chunk.trainable()) {
       weights.push_back(chunk.state().data()[index]);
     }
@@ -134,9 +134,7 @@ void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks,
     }
     // It copies them, as it does any gradient whose memory has another owner.
     chunk.learner().add(indices, std::move(sums));
-    if (sum.skip_batch) {
-      chunk.skip_batch();
-    }
+    chunk.skip_for(sum.skip);
   }
 }
 

@@ -262,7 +262,9 @@ bool takes_trial_steps(const Options& options) {
 Topology topology_of(const Options& options, const Setup& setup) {
   return {.stages = setup.stages(),
           .chunks_per_stage = setup.chunks_per_stage,
-          .clips = options.clip_norm > 0,
+          // An exact schedule learns from the norm whether any stage's gradient is not finite.
+          .clips = options.clip_norm > 0 ||
+                   (options.on_nonfinite == OnNonFinite::skip && setup.schedule->exact),
           .delay_per_stage = options.online.delay_per_stage,
           .replicas = setup.replicas,
           .max_unlabelled = options.max_unlabelled};

@@ -6,6 +6,18 @@
 #include "runtime/util/errors.h"
 
 namespace millrace {
+namespace {
+
+/// By autograd's count of in-place changes.
+std::int64_t changes_to_overlapping(const Packed& packed) {
+  std::int64_t changes = 0;
+  for (const int index : packed.packing.overlapping) {
+    changes += packed.tensors[index]._version();
+  }
+  return changes;
+}
+
+}  // namespace
 
 std::vector<Segment> find_segments(std::span<const Layer> layers, const ChunkState& state,
                                    bool split_backward) {
@@ -33,8 +45,14 @@ Tape::Tape(std::span<const Segment> segments, const ChunkState& state, const Pac
   Packed boundary = input;
   for (const Segment& segment : segments) {
     auto [value, leaves] = graft(boundary);
+    const std::int64_t changes = changes_to_overlapping(boundary);
     for (const Layer& layer : segment.layers) {
       value = run_layer(layer, value, key);
+      if (changes_to_overlapping(boundary) != changes) {
+        throw LayerFailure(layer.name,
+                           "it writes to one of several views of one memory, which are separate "
+                           "tensors after the cut; clone that view, or cut elsewhere");
+      }
       ++key.layer;
       node_ends_.emplace_back(&layer, node_numbers::next());
     }

@@ -113,6 +113,11 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
     open(in.back().parcel, *stream_);
     entry.arrow = std::max(entry.arrow, in.back().arrow);
   }
+  // The first chunk hears of every skip. One for a bad loss is counted with its result.
+  if (action.op == Op::update && number_ == 0 && action.work.chunk == 0 &&
+      chunk(0).skip() == Skip::bad_gradient) {
+    ledger_.count_skipped_update();
+  }
   Messages out;
   const auto run = [&] {
     out = chunk(action.work.chunk)

@@ -138,6 +138,15 @@ void write_atomically(const fs::path& path, std::string_view content) {
   write_atomically(path, std::span(&content, 1));
 }
 
+void append_durably(const fs::path& path, std::uint64_t kept, std::string_view content) try {
+  const Descriptor file(path, O_WRONLY | O_CREAT | O_APPEND | O_NOFOLLOW);
+  fs::resize_file(path, kept);
+  file.write(content);
+  file.sync();
+} catch (const std::system_error& error) {
+  throw Error(fmt::format("cannot write {}: {}", path.string(), error.code().message()));
+}
+
 std::string intended_name(const fs::path& file) {
   const std::string name = file.filename().string();
   return name.starts_with('.') && name.ends_with(".tmp") ? file.stem().stem().string().substr(1)

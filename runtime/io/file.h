@@ -37,6 +37,10 @@ void write_atomically(const std::filesystem::path& path, std::string_view conten
 /// file's own.
 std::string intended_name(const std::filesystem::path& file);
 
+/// Replaces all that follows the first `kept` bytes, and syncs the file to disk. Throws Error.
+void append_durably(const std::filesystem::path& path, std::uint64_t kept,
+                    std::string_view content);
+
 /// With its parents, and synced to disk. Throws Error.
 void create_folder(const std::filesystem::path& folder);
 

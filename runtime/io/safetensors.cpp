@@ -1,9 +1,8 @@
 // The format: the length of a JSON header as 8 little-endian bytes, the header, then the tensors'
 // bytes, row-major, with no gaps. The header maps each name to its dtype, shape and byte range.
 
-#include "runtime/io/safetensors.h"
-
 #include <millrace/error.h>
+#include <millrace/safetensors.h>
 
 #include <ATen/ops/empty.h>
 #include <fmt/format.h>
@@ -22,7 +21,7 @@
 
 #include "runtime/io/file.h"
 
-namespace millrace::io {
+namespace millrace {
 namespace {
 
 using nlohmann::json;
@@ -72,7 +71,7 @@ struct Entry {
   std::uint64_t end;
 };
 
-json read_header(InputFile& file, std::uint64_t& data_bytes) {
+json read_header(io::InputFile& file, std::uint64_t& data_bytes) {
   if (file.size() < kLengthBytes) {
     throw Damaged(fmt::format("it has only {} bytes", file.size()));
   }
@@ -172,7 +171,7 @@ void check_coverage(const std::vector<Entry>& entries, std::uint64_t data_bytes)
   }
 }
 
-TensorFile read_content(InputFile& file) {
+TensorFile read_content(io::InputFile& file) {
   std::uint64_t data_bytes = 0;
   const json header = read_header(file, data_bytes);
 
@@ -199,7 +198,7 @@ TensorFile read_content(InputFile& file) {
 }  // namespace
 
 TensorFile read_safetensors(const std::filesystem::path& path) {
-  InputFile file(path);
+  io::InputFile file(path);
   try {
     return read_content(file);
   } catch (const Damaged& cause) {
@@ -241,7 +240,7 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& cont
 
   std::vector<std::string_view> parts{{length.data(), length.size()}, text};
   parts.insert(parts.end(), data.begin(), data.end());
-  write_atomically(path, parts);
+  io::write_atomically(path, parts);
 }
 
-}  // namespace millrace::io
+}  // namespace millrace

@@ -1,10 +1,12 @@
 #include "runtime/model/graph.h"
 
+#include <ATen/MemoryOverlap.h>
 #include <ATen/ops/stack.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
+#include <cmath>
 #include <unordered_set>
 
 namespace millrace {
@@ -24,6 +26,16 @@ Packed pack(const Value& value) {
     if (earlier == packed.tensors.end()) {
       packed.tensors.push_back(tensor);
       packed.packing.requires_grad.push_back(tensor.requires_grad());
+    }
+  }
+  for (int i = 0; packed.tensors.size() > 1 && i < std::ssize(packed.tensors); ++i) {
+    const at::Tensor& tensor = packed.tensors[i];
+    if (std::ranges::any_of(packed.tensors, [&](const at::Tensor& other) {
+          return !other.is_same(tensor) && other.has_storage() && tensor.has_storage() &&
+                 other.is_alias_of(tensor) &&
+                 at::get_overlap_status(other, tensor) != at::MemOverlapStatus::No;
+        })) {
+      packed.packing.overlapping.push_back(i);
     }
   }
   return packed;
@@ -115,6 +127,21 @@ Tensors leaves_of(const Tensors& outputs) {
     open.insert(open.end(), node->next_edges().begin(), node->next_edges().end());
   }
   return leaves;
+}
+
+bool starts_finite(const at::Tensor& tensor) {
+  if (!tensor.defined() || !tensor.is_cpu() || tensor.layout() != at::kStrided ||
+      !tensor.is_non_overlapping_and_dense() || tensor._is_zerotensor()) {
+    return true;
+  }
+  const auto are_finite = [count = std::min<std::int64_t>(tensor.numel(), 256)](const auto* first) {
+    return std::count_if(first, first + count, [](auto each) { return std::isfinite(each); }) ==
+           count;
+  };
+  if (tensor.scalar_type() == at::kFloat) {
+    return are_finite(tensor.const_data_ptr<float>());
+  }
+  return tensor.scalar_type() != at::kDouble || are_finite(tensor.const_data_ptr<double>());
 }
 
 bool all_finite(std::span<const at::Tensor> tensors) {

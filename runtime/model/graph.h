@@ -19,6 +19,8 @@ struct Packing {
   std::vector<int> places{};
   /// For each tensor in the list.
   std::vector<bool> requires_grad{};
+  /// Those whose memory may overlap another's, which it no longer does after a transfer.
+  std::vector<int> overlapping{};
 
   bool operator==(const Packing&) const = default;
 };
@@ -57,5 +59,8 @@ Tensors leaves_of(const Tensors& outputs);
 
 /// Undefined and integer tensors count as finite. Waits for the device.
 bool all_finite(std::span<const at::Tensor> tensors);
+/// The same for the first few hundred numbers of a dense float32 or float64 tensor on the CPU,
+/// which is cheap enough for every step. Any other tensor counts as finite.
+bool starts_finite(const at::Tensor& tensor);
 
 }  // namespace millrace

@@ -13,6 +13,10 @@ at::Tensor count_correct(const Value& output, const Value& target) {
                                              : output.tensor().argmax(1).eq(target.tensor()).sum();
 }
 
+double count_rows(const Value& target) {
+  return static_cast<double>(target.tensors().front().size(0));
+}
+
 namespace detail {
 
 Loss make_cross_entropy() {
@@ -29,7 +33,7 @@ Loss make_cross_entropy() {
 }
 
 Loss make_mean_squared_error() {
-  return [](const at::Tensor& output, const at::Tensor& target) {
+  const auto loss = [](const at::Tensor& output, const at::Tensor& target) {
     // Broadcasting [N, 1] against [N] would give a loss, but not the one that was meant.
     if (output.sizes() != target.sizes()) {
       throw InvalidArgument(fmt::format("the output has the shape [{}], but the target [{}]",
@@ -38,6 +42,7 @@ Loss make_mean_squared_error() {
     }
     return at::mse_loss(output, target);
   };
+  return {loss, count_rows};
 }
 
 }  // namespace detail

@@ -8,7 +8,10 @@
 
 #include <algorithm>
 #include <array>
+#include <cerrno>
 #include <cstring>
+#include <memory>
+#include <system_error>
 #include <vector>
 
 namespace millrace {
@@ -53,7 +56,59 @@ std::vector<Interface> outward_interfaces() {
   return interfaces;
 }
 
+bool is_named_loopback(const std::string& host) {
+  return host == "localhost" || host.starts_with("127.");
+}
+
+/// -1, with `errno` set, if it cannot.
+int listen_at(const std::string& host, int port) {
+  addrinfo wanted{};
+  wanted.ai_family = look_up(host) ? AF_INET : AF_INET6;
+  wanted.ai_socktype = SOCK_STREAM;
+  addrinfo* found = nullptr;
+  if (::getaddrinfo(host.c_str(), std::to_string(port).c_str(), &wanted, &found) != 0) {
+    errno = EHOSTUNREACH;
+    return -1;
+  }
+  const std::unique_ptr<addrinfo, void (*)(addrinfo*)> address(found, ::freeaddrinfo);
+  const int socket = ::socket(address->ai_family, SOCK_STREAM | SOCK_CLOEXEC, 0);
+  const int on = 1;
+  ::setsockopt(socket, SOL_SOCKET, SO_REUSEADDR, &on, sizeof on);
+  if (::bind(socket, address->ai_addr, address->ai_addrlen) != 0 ||
+      ::listen(socket, SOMAXCONN) != 0) {
+    const int cause = errno;
+    ::close(socket);
+    errno = cause;
+    return -1;
+  }
+  return socket;
+}
+
 }  // namespace
+
+std::string store_address(const Launch& launch) {
+  if (launch.launcher_has_store || is_named_loopback(launch.master)) {
+    return launch.master;
+  }
+  // Many systems map their own name to the loopback interface, where other hosts would not look.
+  const bool maps_to_loopback = ntohl(look_up(launch.master).value_or(0)) >> 24U == IN_LOOPBACKNET;
+  return launch.on_one_host || maps_to_loopback ? own_address(launch).value_or(launch.master)
+                                                : launch.master;
+}
+
+Listener listen_for_ranks(const Launch& launch) {
+  Listener listener{store_address(launch), -1};
+  listener.socket = listen_at(listener.address, launch.port);
+  // The master's address may be that of a gateway, which forwards to this host.
+  if (listener.socket < 0 && errno == EADDRNOTAVAIL) {
+    listener.address = own_address(launch).value_or(listener.address);
+    listener.socket = listen_at(listener.address, launch.port);
+  }
+  if (listener.socket < 0) {
+    throw std::system_error(errno, std::generic_category());
+  }
+  return listener;
+}
 
 std::string host_name() {
   std::array<char, 256> name{};
@@ -62,7 +117,7 @@ std::string host_name() {
 }
 
 std::optional<std::string> own_address(const Launch& launch) {
-  if (launch.on_one_host || launch.master == "localhost" || launch.master.starts_with("127.")) {
+  if (launch.on_one_host || is_named_loopback(launch.master)) {
     return "127.0.0.1";
   }
   const std::optional<in_addr_t> master = look_up(launch.master);

@@ -110,9 +110,12 @@ std::optional<std::string> from_environment(const char* name) {
 }
 
 Launch find_launch(const Environment& environment) {
-  for (const Launcher& launcher : kLaunchers) {
-    if (environment(launcher.sign)) {
-      return launch_by(launcher, environment);
+  // A job script may export WORLD_SIZE for all, and leave the ranks to srun or mpirun.
+  for (const bool needs_rank : {true, false}) {
+    for (const Launcher& launcher : kLaunchers) {
+      if (environment(launcher.sign) && (!needs_rank || environment(launcher.rank))) {
+        return launch_by(launcher, environment);
+      }
     }
   }
   return {};

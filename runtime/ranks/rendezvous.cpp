@@ -12,6 +12,7 @@
 #include <random>
 #include <thread>
 
+#include "runtime/ranks/address.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {
@@ -52,19 +53,32 @@ double in_seconds(std::chrono::milliseconds time) {
 
 Rendezvous::Rendezvous(const Launch& launch, std::chrono::milliseconds timeout)
     : launch_(launch), timeout_(timeout) {
-  const c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(launch.port),
-                                      .isServer = launch.rank == 0 && !launch.launcher_has_store,
-                                      .waitWorkers = false,
-                                      .timeout = timeout};
+  c10d::TCPStoreOptions options{.port = static_cast<std::uint16_t>(launch.port),
+                                .isServer = launch.rank == 0 && !launch.launcher_has_store,
+                                .waitWorkers = false,
+                                .timeout = timeout};
+  const auto cannot_serve = [&](const std::string& cause) {
+    return Error(fmt::format(
+        "rank 0 cannot serve the others at {}:{}; see to MASTER_ADDR and MASTER_PORT. {}",
+        launch.master, launch.port, cause));
+  };
+  std::string address = store_address(launch);
+  if (options.isServer) {
+    try {
+      const Listener listener = listen_for_ranks(launch);
+      address = listener.address;
+      options.masterListenFd = listener.socket;
+    } catch (const std::system_error& error) {
+      throw cannot_serve(error.code().message());
+    }
+  }
   try {
-    store_ = shared(c10::make_intrusive<c10d::TCPStore>(launch.master, options));
+    store_ = shared(c10::make_intrusive<c10d::TCPStore>(address, options));
     launch.rank == 0 ? call_the_roll() : answer_the_roll();
   } catch (const c10::Error&) {
     const std::string cause = first_line(message_of(std::current_exception()));
     if (options.isServer) {
-      throw Error(fmt::format(
-          "rank 0 cannot serve the others at {}:{}; see to MASTER_ADDR and MASTER_PORT. {}",
-          launch.master, launch.port, cause));
+      throw cannot_serve(cause);
     }
     throw RankLost(fmt::format("{} cannot be reached at {}:{}, or has given up. {}",
                                launch.launcher_has_store ? "the launcher" : "rank 0", launch.master,

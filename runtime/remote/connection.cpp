@@ -101,13 +101,16 @@ Message Connection::all_reduce(Message message) {
   begin_transfer();
   // What the host has to know goes by the host.
   std::vector<bool>& marks = message.has_gradient;
-  marks.push_back(message.skip_batch);
+  marks.push_back(message.skip == Skip::bad_gradient);
+  marks.push_back(message.skip == Skip::bad_loss);
   const at::Tensor counts = at::empty({std::ssize(marks)}, at::kInt);
   std::ranges::copy(marks, counts.mutable_data_ptr<int>());
   host_->all_reduce(counts);
   std::copy_n(counts.const_data_ptr<int>(), marks.size(), marks.begin());
-  message.skip_batch = marks.back();
-  marks.pop_back();
+  for (const Skip reason : {Skip::bad_loss, Skip::bad_gradient}) {
+    message.skip = std::max(message.skip, marks.back() ? reason : Skip::no);
+    marks.pop_back();
+  }
 
   open(message.parcel, *stream_);
   stream_->run([&] {

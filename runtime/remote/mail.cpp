@@ -6,7 +6,7 @@ namespace {
 /// Each of the `tie` functions lists the fields that travel.
 auto tie_message(auto& message) {
   return std::tie(message.packing.form, message.packing.places, message.packing.requires_grad,
-                  message.skip_batch, message.arrow);
+                  message.packing.overlapping, message.skip, message.arrow);
 }
 
 auto tie_job(auto& job) {

@@ -14,6 +14,7 @@
 #include <vector>
 
 #include "runtime/script/introspection.h"
+#include "runtime/script/modes.h"
 #include "runtime/script/steps.h"
 
 namespace millrace::script {
@@ -89,7 +90,8 @@ inline std::string without_tracebacks(const std::string& message) {
 /// and then fuses, which changes the last bits, and has autocast rules of its own.
 class Runner : public Mirror {
  public:
-  explicit Runner(const Step& step) : Mirror(step.callee), borrowed_(step.borrowed) {
+  Runner(const Step& step, std::vector<FixedMode> fixed_modes)
+      : Mirror(step.callee), borrowed_(step.borrowed), fixed_modes_(std::move(fixed_modes)) {
     for (c10::IValue& value : borrowed_) {
       if (value.isModule()) {
         value = borrowed_modules_.emplace_back(value.toModule()).scripted()._ivalue();
@@ -107,11 +109,14 @@ class Runner : public Mirror {
     }
   }
 
-  /// The dotted names of what the script assigns to, other than buffers.
+  /// The dotted names of what the script assigns to and reads, other than buffers.
   [[nodiscard]] const std::vector<std::string>& hidden_state() const { return hidden_state_; }
 
  protected:
   c10::IValue run(c10::IValue input) {
+    for (const FixedMode& fixed : fixed_modes_) {
+      require_mode(fixed, is_training());
+    }
     // For calls that cannot be inlined, such as those through a module interface.
     const jit::GraphOptimizerEnabledGuard no_fusion(false);
     for (ReboundBuffer& buffer : rebound_) {
@@ -141,22 +146,23 @@ class Runner : public Mirror {
   }
 
   void find_assignments(jit::Graph& graph) {
-    std::vector<jit::Node*> assignments = all_nodes(graph);
-    std::erase_if(assignments,
-                  [](const jit::Node* node) { return node->kind() != c10::prim::SetAttr; });
+    const std::vector<jit::Node*> nodes = all_nodes(graph);
     for (const jit::NameModule& owner : scripted().named_modules()) {
       const c10::ClassTypePtr type = owner.value.type();
       for (std::size_t slot = 0; slot < type->numAttributes(); ++slot) {
         const std::string& attribute = type->getAttributeName(slot);
-        const auto assigns_to_it = [&](const jit::Node* node) {
-          return node->input(0)->type() == type && node->s(c10::attr::name) == attribute;
+        const auto is_accessed_by = [&](c10::Symbol kind) {
+          return std::ranges::any_of(nodes, [&](const jit::Node* node) {
+            return node->kind() == kind && node->input(0)->type() == type &&
+                   node->s(c10::attr::name) == attribute;
+          });
         };
-        if (std::ranges::none_of(assignments, assigns_to_it)) {
+        if (!is_accessed_by(c10::prim::SetAttr)) {
           continue;
         }
         if (type->is_buffer(slot) && owner.value.attr(attribute).isTensor()) {
           rebound_.emplace_back(owner.value, attribute);
-        } else {
+        } else if (is_accessed_by(c10::prim::GetAttr)) {
           hidden_state_.push_back(owner.name.empty() ? attribute : owner.name + "." + attribute);
         }
       }
@@ -164,6 +170,7 @@ class Runner : public Mirror {
   }
 
   std::vector<c10::IValue> borrowed_;
+  std::vector<FixedMode> fixed_modes_;
   /// Not registered: the layer already lists their tensors, under its own names for them.
   std::vector<Mirror> borrowed_modules_;
   jit::GraphExecutor executor_;

@@ -71,20 +71,48 @@ std::vector<Step> inner_steps(const Step& step) {
 }
 
 void append_steps(torch::nn::SequentialImpl& sequence, const std::vector<Step>& steps,
-                  const std::string& prefix, std::vector<std::string>& warnings) {
+                  const std::string& prefix, const std::vector<FixedMode>& fixed_modes,
+                  const std::filesystem::path& file) {
   for (const Step& step : steps) {
     const std::string path = prefix + step.name + ".";
     if (const std::vector<Step> inner = inner_steps(step); !inner.empty()) {
       auto& nested = append<torch::nn::SequentialImpl, SequenceImpl>(sequence, step);
       nested.train(step.callee.is_training());
-      append_steps(nested, inner, path, warnings);
+      append_steps(nested, inner, path, fixed_modes, file);
       continue;
     }
-    for (const std::string& name : append<Runner, Layer>(sequence, step, step).hidden_state()) {
-      warnings.push_back(fmt::format(
-          "the model assigns to '{}{}', which is not a buffer, so it is not saved, and profiling "
-          "and evaluation change it; register it with register_buffer, as a tensor",
-          path, name));
+    std::vector<FixedMode> inside;
+    std::ranges::copy_if(fixed_modes, std::back_inserter(inside), [&](const FixedMode& fixed) {
+      return (fixed.module + ".").starts_with(path);
+    });
+    const Runner& layer = append<Runner, Layer>(sequence, step, step, inside);
+    if (!layer.hidden_state().empty()) {
+      refuse(file, fmt::format("keeps state in '{}{}', which is not a buffer, so no checkpoint "
+                               "would have it; register it with register_buffer, as a tensor",
+                               path, layer.hidden_state().front()));
+    }
+  }
+}
+
+bool renormalises_an_embedding(const jit::Node& node) {
+  if (node.kind() != c10::prim::CallFunction) {
+    return node.kind() == c10::Symbol::aten("embedding_renorm_");
+  }
+  const jit::Function& callee = *node.input(0)->type()->expectRef<c10::FunctionType>().function();
+  const std::optional<int> place = callee.getSchema().argumentIndexWithName("max_norm");
+  return place && callee.name().starts_with("embedding") && !node.input(*place + 1)->mustBeNone();
+}
+
+void check_has_no_max_norm(const jit::Module& model, const std::filesystem::path& path) {
+  for (const auto& [name, module] : model.named_modules()) {
+    for (const jit::Method& method : module.get_methods()) {
+      for (const jit::Node* node : all_nodes(*method.graph())) {
+        if (renormalises_an_embedding(*node)) {
+          refuse(path, fmt::format("has an embedding '{}' with a max_norm, which TorchScript does "
+                                   "not apply; leave it out, or normalise the embedding's output",
+                                   name));
+        }
+      }
     }
   }
 }
@@ -134,9 +162,16 @@ std::vector<Step> checked_steps(const jit::Module& model, const std::filesystem:
 ScriptModel load_script(const std::filesystem::path& path) {
   torch::jit::Module model = script::read_archive(path);
   script::check_is_trainable_sequential(model, path);
-  ScriptModel result{.warnings = script::prepare_modes(model)};
+  script::check_has_no_max_norm(model, path);
+  ScriptModel result;
+  if (!model.is_training()) {
+    result.warnings.emplace_back(
+        "the model was saved in evaluation mode, and all of it was switched to training mode; to "
+        "keep a part in evaluation mode, call eval() on that part alone before saving");
+  }
+  const std::vector<script::FixedMode> fixed_modes = script::prepare_modes(model);
   script::register_tensors(model, *result.net);
-  script::append_steps(*result.net, script::checked_steps(model, path), "", result.warnings);
+  script::append_steps(*result.net, script::checked_steps(model, path), "", fixed_modes, path);
   return result;
 }
 

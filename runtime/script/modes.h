@@ -92,53 +92,54 @@ inline std::optional<bool> fixed_mode(jit::Graph& graph) {
   return std::nullopt;
 }
 
-inline std::string first_and_count(const std::vector<std::string>& names) {
-  return names.size() == 1 ? fmt::format("'{}'", names.front())
-                           : fmt::format("'{}' and {} more", names.front(), names.size() - 1);
-}
+/// A module that the file has fixed in one mode, and that must not run in the other.
+struct FixedMode {
+  std::string module;
+  bool training;
+};
 
-/// Changes the model's flags and graphs, so call it before anything is compiled. Returns warnings.
-inline std::vector<std::string> prepare_modes(jit::Module& model) {
+/// A scripted Sequential has its class's other methods too.
+inline bool is_traced(const jit::Module& sequential) { return !sequential.find_method("__len__"); }
+
+/// Changes the model's flags and graphs, so call it before anything is compiled.
+inline std::vector<FixedMode> prepare_modes(jit::Module& model) {
   // eval() on the whole model is a habit from exporting; on a part of it, it is a decision.
-  const bool saved_in_evaluation = !model.is_training();
-  if (saved_in_evaluation) {
+  if (!model.is_training()) {
     model.train();
   }
 
-  std::vector<std::string> never_train;
-  std::vector<std::string> always_train;
+  std::vector<FixedMode> fixed;
   for (const auto& [name, module] : model.named_modules()) {
+    // In a script, a constant mode is what its author wrote.
+    const bool is_stock = is_stock_dropout_or_norm(module);
+    if (!is_stock && !is_traced(model)) {
+      continue;
+    }
     for (const jit::Method& method : module.get_methods()) {
       const std::optional<bool> mode = fixed_mode(*method.graph());
-      if (mode == true && is_stock_dropout_or_norm(module)) {
+      if (mode == true && is_stock) {
         restore_mode_switch(*method.graph());
-      } else if (mode == true) {
-        always_train.push_back(name);
-      } else if (mode == false && module.is_training()) {
-        never_train.push_back(name);
+      } else if (mode == true || (mode == false && module.is_training())) {
+        fixed.push_back({name, *mode});
       }
     }
   }
+  return fixed;
+}
 
-  std::vector<std::string> warnings;
-  if (!never_train.empty()) {
-    warnings.push_back(fmt::format(
-        "the model was traced in evaluation mode, so in {} dropout stays off and batch norm keeps "
-        "its saved statistics; call model.train() before tracing, or save it with {}",
-        first_and_count(never_train), kHowToSave));
-  } else if (saved_in_evaluation) {
-    warnings.emplace_back(
-        "the model was saved in evaluation mode, and all of it was switched to training mode; to "
-        "keep a part in evaluation mode, call eval() on that part alone before saving");
+/// Throws Error if the module is about to run in the mode that it lacks.
+inline void require_mode(const FixedMode& fixed, bool training) {
+  if (fixed.training == training) {
+    return;
   }
-  if (!always_train.empty()) {
-    warnings.push_back(
-        fmt::format("in {}, dropout, a norm or noise acts in evaluation as it does in training, as "
-                    "happens to a "
-                    "model traced in training mode; unless that is meant, save it with {}",
-                    first_and_count(always_train), kHowToSave));
-  }
-  return warnings;
+  throw Error(
+      training
+          ? fmt::format("'{}' was traced in evaluation mode, so dropout would stay off and batch "
+                        "norm keep its saved statistics; save the model with {}",
+                        fixed.module, kHowToSave)
+          : fmt::format("'{}' was traced in training mode, so its dropout, norm or noise would act "
+                        "in evaluation too; save the model with {}",
+                        fixed.module, kHowToSave));
 }
 
 }  // namespace millrace::script

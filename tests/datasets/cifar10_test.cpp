@@ -70,7 +70,7 @@ TEST_F(Cifar10, BinaryRecordsGoOnInTheNextFile) {
   EXPECT_EQ(data.name, "cifar10");
   EXPECT_EQ(data.train.size(), 10'003);
   EXPECT_EQ(data.train.labels.back(), 2);
-  EXPECT_THAT(data.train.plane(10'002, 1), testing::Each(2));
+  EXPECT_THAT(data.train.plane(std::span(data.train.pixels), 10'002, 1), testing::Each(2));
 }
 
 TEST_F(Cifar10, AShortFileIsCutOffOnlyIfItsRecordsAreNeeded) {

@@ -49,7 +49,7 @@ TEST_F(Download, FollowsARedirectAndShowsNoFileUntilTheEnd) {
   fetch(server, [&](const std::string& file, std::int64_t done, std::int64_t total) {
     EXPECT_EQ(file, "a.gz");
     EXPECT_EQ(total, 1'000'000);
-    EXPECT_TRUE(std::filesystem::is_empty(folder));
+    EXPECT_FALSE(std::filesystem::exists(folder / "a.gz"));
     steps.push_back(done);
   });
   EXPECT_TRUE(std::ranges::is_sorted(steps));
@@ -59,9 +59,28 @@ TEST_F(Download, FollowsARedirectAndShowsNoFileUntilTheEnd) {
 }
 
 TEST_F(Download, RetriesWhatMayPass) {
-  const LoopbackServer server({http_response("503 Busy"), cut_off, corrupt, whole});
+  const LoopbackServer server({http_response("503 Busy"), corrupt, whole});
   fetch(server);
   EXPECT_TRUE(read("a.gz") == content);
+}
+
+TEST_F(Download, GoesOnWhereAnEarlierRunBrokeOff) {
+  EXPECT_THAT([&] { fetch(LoopbackServer({cut_off, not_found})); }, fails_with("404"));
+  const std::size_t had = read("a.gz.part").size();
+  const LoopbackServer server({http_response(
+      "206 Partial Content\r\nContent-Range: bytes " + std::to_string(had) + "-999999/1000000",
+      content.substr(had))});
+  fetch(server);
+  EXPECT_GT(had, 400'000);
+  EXPECT_TRUE(read("a.gz") == content);
+  EXPECT_FALSE(std::filesystem::exists(folder / "a.gz.part"));
+}
+
+TEST_F(Download, StartsOverIfTheServerTakesNoRanges) {
+  const LoopbackServer server({cut_off, whole});
+  fetch(server);
+  EXPECT_TRUE(read("a.gz") == content);
+  EXPECT_THAT(server.requested_paths(), SizeIs(3));
 }
 
 TEST_F(Download, LeavesAServerThatStandsStill) {
@@ -70,9 +89,9 @@ TEST_F(Download, LeavesAServerThatStandsStill) {
   EXPECT_THAT(server.requested_paths(), SizeIs(2));
 }
 
-TEST_F(Download, AFailureLeavesNothing) {
+TEST_F(Download, AFailureLeavesNoFileUnderItsName) {
   const std::vector<std::tuple<std::string, std::string, int>> cases{
-      {cut_off, "/data/a.gz", 4},
+      {cut_off, "/data/a.gz", 7},
       {corrupt, "checksum", 4},
       {not_found, "404", 1},
       {http_response("200 OK", content + "a"), "more than the file's 1000000 bytes", 1},
@@ -81,6 +100,7 @@ TEST_F(Download, AFailureLeavesNothing) {
     const LoopbackServer server({response});
     EXPECT_THAT([&] { fetch(server); }, fails_with(cause));
     EXPECT_THAT(server.requested_paths(), SizeIs(requests)) << cause;
+    std::filesystem::remove(folder / "a.gz.part");
     EXPECT_TRUE(std::filesystem::is_empty(folder)) << cause;
   }
 }
@@ -94,7 +114,7 @@ TEST_F(Download, ProgressCanStopIt) {
   };
   EXPECT_THROW(fetch(server, stop), std::logic_error);
   EXPECT_THAT(server.requested_paths(), SizeIs(1));
-  EXPECT_TRUE(std::filesystem::is_empty(folder));
+  EXPECT_FALSE(std::filesystem::exists(folder / "a.gz"));
 }
 
 TEST_F(Download, ReplacesABadFileAndKeepsAGoodOne) {

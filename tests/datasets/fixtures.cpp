@@ -167,7 +167,8 @@ std::string png(const Images& images, std::int64_t index) {
   std::vector<std::string> rows(images.height);
   for (std::int64_t i = 0; i < images.height * images.width; ++i) {
     for (std::int64_t channel = 0; channel < images.channels; ++channel) {
-      rows[i / images.width] += static_cast<char>(images.plane(index, channel)[i]);
+      rows[i / images.width] +=
+          static_cast<char>(images.plane(std::span(images.pixels), index, channel)[i]);
     }
   }
   return png({static_cast<std::uint32_t>(images.width), static_cast<std::uint32_t>(images.height),

@@ -2,6 +2,7 @@
 // A reader must either refuse its input with InvalidArgument or give a consistent result.
 
 #include <millrace/error.h>
+#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 #include <sys/mman.h>
@@ -15,7 +16,6 @@
 #include "experiments/datasets/idx.h"
 #include "experiments/datasets/image_file.h"
 #include "experiments/datasets/tar.h"
-#include "runtime/io/safetensors.h"
 #include "tests/datasets/fixtures.h"
 
 namespace millrace::experiments {
@@ -53,7 +53,7 @@ void read_idx(std::string_view bytes) {
 void read_tar(std::string_view bytes) { datasets::read_from_tar(as_file(bytes), {"test_batch"}); }
 
 void read_small_image(std::string_view bytes) {
-  if (const auto path = as_file(bytes); datasets::read_image_shape(path).bytes() < 1'000'000) {
+  if (const auto path = as_file(bytes); datasets::read_image_shape(path).values() < 1'000'000) {
     const std::int64_t channels = datasets::read_image(path).shape.channels;
     require(channels == 1 || channels == 3);
   }
@@ -61,7 +61,7 @@ void read_small_image(std::string_view bytes) {
 
 void read_tensors(std::string_view bytes) {
   std::size_t total = 0;
-  for (const auto& [name, tensor] : io::read_safetensors(as_file(bytes)).tensors) {
+  for (const auto& [name, tensor] : read_safetensors(as_file(bytes)).tensors) {
     total += tensor.nbytes();
   }
   require(total <= bytes.size());

@@ -25,7 +25,7 @@ class ImageFolder : public DataFolderTest {
     }
   }
 
-  std::vector<std::uint8_t> decoded(const std::string& content) {
+  std::vector<std::uint16_t> decoded(const std::string& content) {
     return datasets::read_image(write("image", content)).pixels;
   }
 };
@@ -34,11 +34,12 @@ TEST_F(ImageFolder, DecodesEveryKindOfPng) {
   const auto colours = ElementsAre(1, 4, 2, 5, 3, 6);
   EXPECT_THAT(decoded(png({2, 1, PngColour::rgb, {"\1\2\3\4\5\6"}})), colours);
   EXPECT_THAT(decoded(png({2, 1, PngColour::rgba, {"\1\2\3\0\4\5\6\x80"s}})), colours);
-  EXPECT_THAT(decoded(png({2, 1, PngColour::rgb, {"\1\1\2\2\3\3\4\4\5\5\6\6"}, 16})), colours);
+  EXPECT_THAT(decoded(png({2, 1, PngColour::rgb, {"\1\1\2\2\3\3\4\4\5\5\6\6"}, 16})),
+              ElementsAre(0x101, 0x404, 0x202, 0x505, 0x303, 0x606));
   EXPECT_THAT(decoded(png({2, 1, PngColour::palette, {"\x10"}, 4, "\4\5\6\1\2\3", "\x80"})),
               colours);
   EXPECT_THAT(decoded(png({1, 2, PngColour::grey_alpha, {"\7\1", "\6\xff"}})), ElementsAre(7, 6));
-  EXPECT_THAT(decoded(png({1, 1, PngColour::grey, {"\x80\x01"}, 16})), ElementsAre(128));
+  EXPECT_THAT(decoded(png({1, 1, PngColour::grey, {"\x80\x01"}, 16})), ElementsAre(0x8001));
   EXPECT_THAT(decoded(png({3, 1, PngColour::grey, {"\xa0"}, 1})), ElementsAre(255, 0, 255));
 }
 
@@ -56,7 +57,9 @@ TEST_F(ImageFolder, NamesWhatIsWrongWithAnImage) {
   const std::string photo = jpeg(256, {1, 2, 3});
   const std::vector<std::pair<std::string, std::string>> cases{
       {"", "is empty"},
-      {"<html>", "is neither a PNG nor a JPEG"},
+      {"<html>", "is no PNG, JPEG, WebP"},
+      {"BM cut off", "is a cut-off or damaged image"},
+      {"P5 20000 20000 255 abc", "claims 20000x20000 pixels, more than the limit"},
       {noise.substr(0, 20), "is a cut-off or damaged PNG"},
       {noise.substr(0, noise.size() / 2), "is a cut-off or damaged PNG"},
       {photo.substr(0, 20), "is a cut-off or damaged JPEG"},
@@ -84,9 +87,11 @@ TEST_F(ImageFolder, LeavesOutWhatIsNoImageAndLetsClassesTakeTurns) {
   EXPECT_THAT(data.train.pixels, ElementsAre(3, 0, 4, 1, 2));
   EXPECT_THAT(data.train.labels, ElementsAre(0, 1, 0, 1, 1));
   EXPECT_THAT(data.test.labels, ElementsAre(1));
-  EXPECT_THAT(data.notes, ElementsAre(HasSubstr(".jpeg files: 2")));
-  EXPECT_THAT(load({.name = "folder", .path = "val", .test_only = true}).test.labels,
-              ElementsAre(1));
+  EXPECT_THAT(data.notes, ElementsAre(HasSubstr("test is not used, since it has no labels"),
+                                      HasSubstr(".ipynb_checkpoints and 5 more")));
+  EXPECT_THAT(
+      load({.name = "folder", .path = "val", .test_only = true, .is_final_test = true}).test.labels,
+      ElementsAre(1));
 }
 
 TEST_F(ImageFolder, NumbersWithGapsDoNotSetTheOrder) {
@@ -106,7 +111,10 @@ TEST_F(ImageFolder, WithoutASplitEveryTenthImageIsHeldOut) {
     EXPECT_THAT(data.train.pixels, ElementsAre(0, 12, 2, 3, 4, 5, 6, 7, 8, 9, 10));
     EXPECT_THAT(data.test.pixels, ElementsAre(1, 13, 11));
     EXPECT_THAT(data.notes, ElementsAre(HasSubstr("held out")));
-    EXPECT_TRUE(same_images(load({.path = path, .test_only = true}).test, data.test));
+    DataRequest later{.path = path, .test_only = true, .is_final_test = true};
+    EXPECT_EQ(load(later).test.size(), 14);
+    later.held_out_from = data.held_out_from;
+    EXPECT_TRUE(same_images(load(later).test, data.test));
   }
 }
 
@@ -120,6 +128,61 @@ TEST_F(ImageFolder, NamesWhatASplitLacks) {
   EXPECT_THAT(loading(), is_refused_with("class 'c', which has no training images"));
   std::filesystem::remove_all(folder / "test");
   EXPECT_THAT(loading(), is_refused_with("has no test images"));
+}
+
+TEST_F(ImageFolder, FindsTheSplitsOfWellKnownLayouts) {
+  for (const auto& [train, test] : {std::pair{"seg_train/seg_train", "seg_test/seg_test"},
+                                    {"training_set", "test_set"},
+                                    {"TRAIN", "TEST"},
+                                    {"Train Data", "ValidationData"},
+                                    {"trainset", "dev"},
+                                    {"x/y/train2017", "x/y/val2017"}}) {
+    const std::string root = "data/";
+    write_dots({root + train + "/a/1.png", root + train + "/b/images/x.png",
+                root + test + "/b/1.png", root + test + "/../seg_pred/1.png"});
+    const Dataset data = load({.path = folder / root});
+    EXPECT_THAT(data.class_names, ElementsAre("a", "b")) << train;
+    EXPECT_THAT(data.test.labels, ElementsAre(1)) << train;
+    std::filesystem::remove_all(folder / root);
+  }
+}
+
+TEST_F(ImageFolder, TellsClassesThatAreNamedLikeSplitsFromSplitsWithoutClasses) {
+  write_dots({"flat/Train/cat.1.png", "flat/Train/dog.1.png", "flat/test1/1.png"});
+  EXPECT_THAT(loading({.path = "flat"}), is_refused_with("Train needs two or more folders"));
+  write_dots({"things/bus/1.png", "things/bus/2.png", "things/car/1.png", "things/test tube/1.png",
+              "things/train/1.png"});
+  EXPECT_THAT(load({.path = "things"}).class_names,
+              ElementsAre("bus", "car", "test tube", "train"));
+}
+
+TEST_F(ImageFolder, TrainingWatchesValidationAndLeavesTheTestForLater) {
+  write_dots({"train/a/1.png", "train/b/1.png", "val/a/1.png", "test/b/1.png"});
+  const Dataset data = load();
+  EXPECT_TRUE(data.validates);
+  EXPECT_THAT(data.test.labels, ElementsAre(0));
+  EXPECT_THAT(load({.test_only = true, .is_final_test = true}).test.labels, ElementsAre(1));
+}
+
+TEST_F(ImageFolder, FollowsLinksButNotInCircles) {
+  write_dots({"data/train/a/1.png", "elsewhere/1.png", "elsewhere/2.png", "data/test/a/1.png"});
+  std::filesystem::create_directory_symlink(folder / "elsewhere", folder / "data/train/b");
+  std::filesystem::create_directory_symlink(folder / "elsewhere", folder / "data/train/a/more");
+  std::filesystem::create_directory_symlink("..", folder / "data/train/a/up");
+  EXPECT_THAT(load({.path = "data"}).train.labels, ElementsAre(0, 1, 0, 1, 0));
+  std::filesystem::create_symlink("gone.png", folder / "data/train/a/2.png");
+  EXPECT_THAT(loading({.path = "data"}), is_refused_with("2.png cannot be read"));
+}
+
+TEST_F(ImageFolder, RefusesAClassThatItCannotRead) {
+  write_dots({"train/a/1.png", "train/b/1.heic", "train/c/1.png", "test/a/1.png"});
+  EXPECT_THAT(loading(), is_refused_with("b has no image that can be read"));
+}
+
+TEST_F(ImageFolder, ALimitTakesTheClassesInTurnsIfTheNumbersGroupThem) {
+  write_dots({"train/a/0.png", "train/a/1.png", "train/b/2.png", "train/b/3.png", "test/a/1.png"});
+  EXPECT_THAT(load().train.labels, ElementsAre(0, 0, 1, 1));
+  EXPECT_THAT(load({.limits = {.train = 2}}).train.labels, ElementsAre(0, 1));
 }
 
 TEST_F(ImageFolder, SizeAndChannelsFollowFromAllImages) {
@@ -136,13 +199,13 @@ TEST_F(ImageFolder, SizeAndChannelsFollowFromAllImages) {
 }
 
 TEST(Resize, InterpolatesWhenGrowingAndAveragesWhenShrinking) {
-  const auto resized = [](const std::vector<std::uint8_t>& line, std::int64_t length) {
-    Images row{1, 1, length};
-    Images column{1, length, 1};
-    datasets::append_resized(line, {1, 1, std::ssize(line)}, row);
-    datasets::append_resized(line, {1, std::ssize(line), 1}, column);
-    EXPECT_EQ(row.pixels, column.pixels);
-    return row.pixels;
+  const auto resized = [](const std::vector<std::uint16_t>& line, std::int64_t length) {
+    std::vector<std::uint8_t> row;
+    std::vector<std::uint8_t> column;
+    datasets::append_resized(std::span(line), {1, 1, std::ssize(line)}, {1, 1, length}, row);
+    datasets::append_resized(std::span(line), {1, std::ssize(line), 1}, {1, length, 1}, column);
+    EXPECT_EQ(row, column);
+    return row;
   };
   EXPECT_THAT(resized({0, 200}, 4), ElementsAre(0, 50, 150, 200));
   EXPECT_THAT(resized({0, 70, 140, 210}, 2), ElementsAre(50, 160));

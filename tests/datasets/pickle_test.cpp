@@ -66,8 +66,8 @@ TEST(Pickle, ReadsProtocol5WithAnArrayOfLabels) {
 
 TEST(Pickle, TransposesAColumnMajorArray) {
   const Images images = unpickled(replaced(kTwoPickled, "tb\x89T", "tb\x88T"));
-  EXPECT_EQ(images.plane(0, 0)[3], kTwoImages.pixels[6]);
-  EXPECT_EQ(images.plane(1, 1)[0], kTwoImages.pixels[2049]);
+  EXPECT_EQ(images.plane(std::span(images.pixels), 0, 0)[3], kTwoImages.pixels[6]);
+  EXPECT_EQ(images.plane(std::span(images.pixels), 1, 1)[0], kTwoImages.pixels[2049]);
 }
 
 TEST(Pickle, RefusesWhatWouldRunCode) {

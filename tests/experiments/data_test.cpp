@@ -134,7 +134,8 @@ TEST(Shapes, AnImageDependsOnlyOnItsSplitAndIndex) {
   const Dataset few = make_shapes({.train = 10, .test = 10});
   const Dataset more = make_shapes({.train = 300, .test = 1});
   EXPECT_TRUE(few.synthetic);
-  EXPECT_TRUE(std::ranges::equal(few.train.plane(9, 2), more.train.plane(9, 2)));
+  EXPECT_TRUE(std::ranges::equal(few.train.plane(std::span(few.train.pixels), 9, 2),
+                                 more.train.plane(std::span(more.train.pixels), 9, 2)));
   EXPECT_NE(few.train.pixels, few.test.pixels);
   EXPECT_EQ(std::set(more.train.labels.begin(), more.train.labels.end()).size(), more.classes);
 }

@@ -1,3 +1,5 @@
+#include <millrace/safetensors.h>
+
 #include <ATen/ops/arange.h>
 #include <ATen/ops/ones.h>
 #include <gmock/gmock.h>
@@ -11,7 +13,7 @@
 #include "experiments/output/summary.h"
 #include "experiments/training/initial_weights.h"
 #include "runtime/io/file.h"
-#include "runtime/io/safetensors.h"
+#include "runtime/model/weights.h"
 #include "tests/experiments/helpers.h"
 
 namespace millrace::experiments {
@@ -46,13 +48,13 @@ class Safetensors : public FolderTest {
   }
 
   auto reading(const std::string& content) {
-    return [path = write("damaged", content)] { io::read_safetensors(path); };
+    return [path = write("damaged", content)] { read_safetensors(path); };
   }
 };
 
 TEST_F(Safetensors, KeepsValuesTypesShapesAndMetadata) {
   const at::Tensor grid = at::arange(24, at::kFloat).reshape({1, 2, 3, 4});
-  const io::TensorFile written{
+  const TensorFile written{
       .tensors = {{"bool", grid.gt(4)},
                   {"bfloat16", grid.to(at::kBFloat16)},
                   {"channels last", grid.contiguous(at::MemoryFormat::ChannelsLast)},
@@ -60,9 +62,9 @@ TEST_F(Safetensors, KeepsValuesTypesShapesAndMetadata) {
                   {"scalar", at::ones({}, at::kLong)},
                   {"transposed", grid.to(at::kDouble).transpose(2, 3)}},
       .metadata = {{"note", "\"ü\""}}};
-  io::write_safetensors(folder / "file", written);
+  write_safetensors(folder / "file", written);
 
-  const io::TensorFile loaded = io::read_safetensors(folder / "file");
+  const TensorFile loaded = read_safetensors(folder / "file");
   EXPECT_EQ(loaded.metadata, written.metadata);
   ASSERT_EQ(loaded.tensors.size(), written.tensors.size());
   for (const auto& [name, tensor] : written.tensors) {
@@ -72,7 +74,7 @@ TEST_F(Safetensors, KeepsValuesTypesShapesAndMetadata) {
 }
 
 TEST_F(Safetensors, RefusesAFileCutOffAnywhere) {
-  io::write_safetensors(folder / "file", {.tensors = {{"a", at::ones({3})}}});
+  write_safetensors(folder / "file", {.tensors = {{"a", at::ones({3})}}});
   const std::string whole = read("file");
   for (std::size_t size = 0; size < whole.size(); ++size) {
     EXPECT_THAT(reading(whole.substr(0, size)), is_refused_with("damaged is not a valid"));
@@ -121,10 +123,31 @@ TEST(InitialWeights, ATiedNameAndBatchNormsCounterMayBeMissing) {
   EXPECT_THAT(match_weights({{"a", at::ones({2})}}, model).mismatches, testing::IsEmpty());
 }
 
+TEST(InitialWeights, LoseTheirWrappersPrefixes) {
+  const at::Tensor one = at::ones({1});
+  const NamedTensors model{{"0.weight", one}, {"1.weight", one}, {"1.bias", one}};
+  const auto under = [&](const std::string& before, const std::string& between = "") {
+    return NamedTensors{{before + "0." + between + "weight", one},
+                        {before + "1.weight", one},
+                        {before + "1.bias", one}};
+  };
+  for (NamedTensors file : {under("module."), under("_orig_mod.model.net."),
+                            under("", "_orig_mod."), under("0.", "_checkpoint_wrapped_module.")}) {
+    EXPECT_THAT(unwrapped(file, model),
+                ElementsAre(Key("0.weight"), Key("1.bias"), Key("1.weight")));
+  }
+  NamedTensors twice = under("model.");
+  twice.merge(under("ema."));
+  EXPECT_THAT([&] { unwrapped(twice, model); }, is_refused_with("'ema.' and 'model.'"));
+  EXPECT_THAT(unwrapped({{"block.0.weight", one}}, model), ElementsAre(Key("block.0.weight")));
+}
+
 TEST(InitialWeights, EvenAPartialLoadNeedsSomethingSound) {
   const NamedTensors model{{"a", at::ones({2})}};
   const auto loading = [&](const NamedTensors& file) {
-    return [&model, file] { select_weights("file", file, model, /*partial=*/true); };
+    return [&model, file] {
+      select_weights({.init_partial = true}, Use::training, file, {.state = model});
+    };
   };
   EXPECT_THAT(loading({{"b", at::ones({2})}}), is_refused_with("no tensor of this model"));
   EXPECT_THAT(loading({{"a", at::ones({2}).neg().sqrt()}}), is_refused_with("NaN in 'a'"));

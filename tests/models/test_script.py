@@ -226,9 +226,16 @@ def test_a_non_persistent_buffer_is_listed_as_the_scripted_model_lists_it(probe,
     assert list(probe(path).buffers) == list(torch.jit.load(path).state_dict()) == ["0.scale"]
 
 
-def test_warns_of_state_outside_buffers(probe, save):
-    (warning,) = probe(save(nn.Sequential(nn.Sequential(Residual(Counter()))))).warnings
-    assert "'0.0.0.calls', which is not a buffer" in warning
+def test_refuses_state_outside_buffers(probe, save):
+    path = save(nn.Sequential(nn.Sequential(Residual(Counter()))))
+    assert_refused(probe, path, "'0.0.0.calls', which is not a buffer")
+
+
+@scripted_or_traced
+@pytest.mark.parametrize("kind", [nn.Embedding, nn.EmbeddingBag])
+def test_refuses_an_embedding_with_a_max_norm(probe, save, kind, traced):
+    path = save(nn.Sequential(kind(9, 4, max_norm=1.0)), traced, torch.randint(9, (5, 2)))
+    assert_refused(probe, path, "max_norm")
 
 
 @scripted_or_traced
@@ -257,23 +264,24 @@ def test_a_model_scripted_in_evaluation_mode_trains(probe, save):
     assert "saved in evaluation mode" in warning
 
 
-def test_warns_of_a_trace_in_evaluation_mode(probe, save):
-    (warning,) = probe(save(regularized().eval(), traced=True)).warnings
-    assert "traced in evaluation mode, so in '1.0' and 1 more" in warning
+def test_a_trace_in_evaluation_mode_only_infers(probe, save):
+    model = regularized().eval()
+    path = save(model, traced=True)
+    calls = [Call(rows(), modes={"": False})]
+    assert_same_in_pytorch(probe(path, *calls), model, calls, tolerance=0)
+    with pytest.raises(RuntimeError, match=r"'1\.0' was traced in evaluation mode"):
+        probe(path, Call(rows(), backward=True))
 
 
-def test_warns_of_dropout_that_a_trace_cannot_turn_off(probe, save):
-    model = nn.Sequential(nn.Dropout(), FunctionalDropout())
-    (warning,) = probe(save(model, traced=True)).warnings
-    assert warning.startswith("in '1', dropout, a norm or noise acts in evaluation")
-    assert probe(save(model)).warnings == []
-
-
-def test_warns_of_noise_that_a_trace_cannot_turn_off(probe, save):
-    model = nn.Sequential(nn.Linear(3, 3), torchvision.ops.StochasticDepth(0.5, "row"))
-    (warning,) = probe(save(model, traced=True)).warnings
-    assert warning.startswith("in '1', dropout, a norm or noise acts in evaluation")
-    assert probe(save(model)).warnings == []
+@pytest.mark.parametrize(
+    "layer", [FunctionalDropout(), torchvision.ops.StochasticDepth(0.5, "row")]
+)
+def test_refuses_to_evaluate_with_noise_that_a_trace_cannot_turn_off(probe, save, layer):
+    model = nn.Sequential(nn.Dropout(), layer).train()
+    call = Call(rows(), modes={"": False})
+    with pytest.raises(RuntimeError, match="'1' was traced in training mode"):
+        probe(save(model, traced=True), call)
+    assert probe(save(model), call).outputs[0].equal(call.input)
 
 
 @scripted_or_traced

@@ -106,6 +106,16 @@ def test_installed_program_trains_from_any_folder(prefix, tmp_path, program):
     assert json.loads((tmp_path / "run/summary.json").read_text())
 
 
+def test_installed_program_takes_a_recipe_and_images_of_any_format(prefix, tmp_path):
+    for name in ("a/1", "a/2", "b/1", "b/2"):
+        (tmp_path / name).parent.mkdir(exist_ok=True)
+        (tmp_path / f"{name}.pgm").write_bytes(b"P5 8 8 255\n" + bytes(range(64)))
+    recipe = prefix / "share/millrace/recipes/mnist-small.yaml"
+    flags = ["--config", recipe, "--dataset", "folder", "--data", ".", "--steps", "1"]
+    run(prefix / "bin/millrace-train", *flags, "--out", "run", cwd=tmp_path)
+    assert json.loads((tmp_path / "run/summary.json").read_text())["test_samples"] == 2
+
+
 def test_package_does_not_ask_for_private_dependencies(prefix):
     files = [*prefix.rglob("*.cmake"), *prefix.rglob("*.h")]
     assert files

@@ -128,5 +128,17 @@ TEST(Balance, FindsWhatWouldFailInTraining) {
               throws<InvalidArgument>("the loss failed: Target 5 is out of bounds"));
 }
 
+TEST(TrialRun, RefusesALossThatWouldTrainWrongly) {
+  Options options = options_for("1f1b");
+  const Batch sample = vector_batches({16}).front();
+  options.loss = [](const Tensor& output, const Tensor& /*target*/) {
+    return output.square().sum();
+  };
+  EXPECT_THAT([&] { balance(mlp(), sample, options); }, throws<InvalidArgument>("no mean"));
+  const Tensor scale = at::ones({}, at::kDouble).set_requires_grad(true);
+  options.loss = [&](const Tensor& output) { return output.mul(scale).mean(); };
+  EXPECT_THAT([&] { balance(mlp(), sample, options); }, throws<InvalidArgument>("learnable"));
+}
+
 }  // namespace
 }  // namespace millrace::test

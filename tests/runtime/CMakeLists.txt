@@ -7,10 +7,12 @@ millrace_add_tests(millrace-runtime-tests
     devices_test.cpp
     failures_test.cpp
     gpu_costs_test.cpp
+    gradients_test.cpp
     graphs_test.cpp
     kernels_test.cpp
     late_labels_test.cpp
     launch_test.cpp
+    losses_test.cpp
     memory_test.cpp
     modules_test.cpp
     online_test.cpp
@@ -22,12 +24,13 @@ millrace_add_tests(millrace-runtime-tests
     rules_test.cpp
     schedule_test.cpp
     trace_test.cpp
+    weights_test.cpp
   DEPENDS millrace_test_support
   EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
 
 set(across_processes Ranks.* */Replicas.* *Crossing.* Property.* Online.* LateLabels.*
-  */Rule.HoldsAtEveryCut* */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch*
+  */BadGradient.* */Rule.HoldsAtEveryCut* */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch*
   */Rule.HoldsWithEachStageFrozen* */Accumulation.Clips* */Accumulation.SumsATied*
   */Accumulation.TrainsOneModule*)
 list(JOIN across_processes : across_processes)

@@ -196,5 +196,20 @@ TEST_P(Failure, SkippingCostsOnlyTheBadBatch) {
   }
 }
 
+TEST(Views, ThatOverlapAcrossACutMayNotBeWrittenTo) {
+  const auto make = [] {
+    return Net()
+        .linear(kWidth, kClasses)
+        .custom<Tensors, Tensor>([](const Tensor& x, const Tensors&) { return Tensors{x, x.t()}; })
+        .custom<Tensor, Tensors>([](const Tensors& views, const Tensors&) {
+          return views[0].relu_().add(views[1].t());
+        });
+  };
+  const std::vector<Batch> stream = vector_batches({4});
+  EXPECT_THAT([&] { trained(make(), {2, 1}, options_for("online"), stream); },
+              throws<StageError>("several views"));
+  EXPECT_TRUE(follows_its_rule(make, {1, 2}, options_for("online"), stream));
+}
+
 }  // namespace
 }  // namespace millrace::test

@@ -49,6 +49,11 @@ TEST(Launch, UnderSrunHasTheStepsFirstNodeAndAPortOfItsOwn) {
   }
 }
 
+TEST(Launch, IsSrunsIfTheScriptExportsOnlyTheWorldSize) {
+  const Launch launch = launch_under(kSrunTask, {{"WORLD_SIZE", "6"}, {"MASTER_PORT", "29500"}});
+  EXPECT_EQ(std::tuple(launch.rank, launch.size, launch.port), std::tuple(5, 6, 29500));
+}
+
 TEST(Launch, IsThatOfTheInnerLauncher) {
   const Launch launch = launch_under(kSrunTask, kTorchrun);
   EXPECT_EQ(std::tuple(launch.rank, launch.size, launch.master, launch.port),

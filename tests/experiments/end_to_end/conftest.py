@@ -101,6 +101,16 @@ def records(tmp_path):
 
 
 @pytest.fixture
+def train_on_all(tmp_path):
+    return Program("millrace-train", tmp_path, "--devices cpu")
+
+
+@pytest.fixture
+def evaluate_all(tmp_path):
+    return Program("millrace-eval", tmp_path, "--devices cpu")
+
+
+@pytest.fixture
 def real_data():
     if not os.environ.get("MILLRACE_DATA"):
         pytest.skip("MILLRACE_DATA does not name a folder with CIFAR-10")

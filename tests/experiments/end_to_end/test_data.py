@@ -46,7 +46,7 @@ def test_both_files_of_weights_bring_their_preprocessing_and_classes(train, eval
                 image.save(tmp_path / "pets" / split / name / f"{index}.png")
     (tmp_path / "pets/train/ant/notes.txt").touch()
     run = train("--data pets --model resnet20 --balance 9,-1 --resolution 8 --normalize")
-    assert "left out as not .png, .jpg or .jpeg files: 1" in run.stderr
+    assert "left out, as no image of a class: pets/train/ant/notes.txt" in run.stderr
     for index, file in enumerate(["model", "checkpoint/weights-1"]):
         flags = f"--data pets --balance 9,-1 --init out/{file}.safetensors"
         tested = evaluate(flags, out=f"tested{index}").summary()
@@ -54,7 +54,7 @@ def test_both_files_of_weights_bring_their_preprocessing_and_classes(train, eval
 
     for split in ["train", "test"]:
         (tmp_path / "pets" / split / "ant").rename(tmp_path / "pets" / split / "emmet")
-    assert 'class 0 of the weights is "ant"' in evaluate(flags, out="no", status=2).stderr
+    assert "class 'emmet', which has no training" in evaluate(flags, out="no", status=2).stderr
 
 
 def test_testing_neither_adds_a_normalisation_nor_replaces_the_training(train, evaluate):

@@ -91,6 +91,22 @@ def weights_in(folder):
     return (folder / "model.safetensors").read_bytes()
 
 
+def listening_addresses(pid):
+    """As /proc has them: 127.0.0.1 is 0100007F."""
+    sockets = {str(link.readlink()) for link in Path(f"/proc/{pid}/fd").iterdir() if link.exists()}
+    tables = (path.read_text() for path in Path(f"/proc/{pid}/net").glob("tcp*"))
+    rows = [line.split() for table in tables for line in table.splitlines()[1:]]
+    listening = (row for row in rows if row[3] == "0A" and f"socket:[{row[9]}]" in sockets)
+    return {row[1].partition(":")[0] for row in listening}
+
+
+@pytest.mark.parametrize("master", ["127.0.0.1", "localhost"])
+def test_ranks_on_one_host_listen_only_on_loopback(train, start, master):
+    job = start(train, ENDLESS, ranks=2, master=master)
+    job.await_training()
+    assert set.union(*(listening_addresses(each.pid) for each in job.processes)) == {"0100007F"}
+
+
 def test_every_schedule_gives_the_bits_of_one_process_and_only_rank_0_has_files(compare, start):
     flags = f"{FLAGS} --balance 3,2,3,3 --augment --epochs 2 --trace"
     schedules = ["online", "partime", "pipedream", "gpipe", "1f1b", "zero-bubble"]

@@ -5,8 +5,13 @@
 #include <filesystem>
 #include <map>
 #include <string>
+#include <vector>
 
-namespace millrace::io {
+namespace torch::nn {
+class Sequential;
+}
+
+namespace millrace {
 
 /// The content of a safetensors file.
 struct TensorFile {
@@ -22,4 +27,12 @@ TensorFile read_safetensors(const std::filesystem::path& path);
 /// bytes. Throws InvalidArgument for a tensor that the format cannot hold, or Error.
 void write_safetensors(const std::filesystem::path& path, const TensorFile& content);
 
-}  // namespace millrace::io
+/// Copies `weights` into the parameters and buffers of those `state_dict()` names. A wrapper's
+/// prefix, such as "module.", may stand before them. Throws InvalidArgument, and changes nothing,
+/// if a tensor is missing, unknown or of another shape. With `partial` it loads those that fit, and
+/// returns a phrase for each of the others.
+std::vector<std::string> load_weights(const torch::nn::Sequential& net,
+                                      const std::map<std::string, at::Tensor>& weights,
+                                      bool partial = false);
+
+}  // namespace millrace

@@ -1,0 +1,131 @@
+#include <millrace/error.h>
+
+#include <dlfcn.h>
+#include <fmt/format.h>
+#include <leptonica/allheaders.h>
+
+#include <utility>
+
+#include "experiments/datasets/exif.h"
+#include "experiments/datasets/image_decoder.h"
+#include "experiments/datasets/limits.h"
+#include "experiments/datasets/refusal.h"
+#include "runtime/io/file.h"
+
+namespace millrace::experiments::datasets {
+namespace {
+
+/// Loaded at first use, so that the programs start on machines without it. It is never unloaded.
+class Leptonica {
+  // First, because the members below are initialised from it.
+  void* library_ = open_library();
+
+  static void* open_library() {
+    const std::filesystem::path ours = std::filesystem::canonical("/proc/self/exe").parent_path() /
+                                       "../lib/millrace/libleptonica.so.6";
+    for (const char* name : {ours.c_str(), "libleptonica.so.6", "liblept.so.5"}) {
+      if (void* library = ::dlopen(name, RTLD_NOW | RTLD_LOCAL)) {
+        return library;
+      }
+    }
+    throw InvalidArgument(
+        "images other than PNG and JPEG need Leptonica, which is not installed (Debian and Ubuntu: "
+        "`sudo apt-get install libleptonica-dev`)");
+  }
+
+  template <class Function>
+  Function* function(const char* name) const {
+    return reinterpret_cast<Function*>(::dlsym(library_, name));
+  }
+
+ public:
+  Leptonica() { function<decltype(setMsgSeverity)>("setMsgSeverity")(L_SEVERITY_NONE); }
+
+#define MILLRACE_LOAD(name) decltype(&::name) name = function<decltype(::name)>(#name)
+  MILLRACE_LOAD(pixConvertTo8);
+  MILLRACE_LOAD(pixDestroy);
+  MILLRACE_LOAD(pixGetColormap);
+  MILLRACE_LOAD(pixGetDimensions);
+  MILLRACE_LOAD(pixGetPixel);
+  MILLRACE_LOAD(pixReadHeaderMem);
+  MILLRACE_LOAD(pixReadMem);
+  MILLRACE_LOAD(pixRemoveColormap);
+#undef MILLRACE_LOAD
+};
+
+const Leptonica& leptonica() {
+  static const Leptonica library;
+  return library;
+}
+
+class LeptonicaDecoder : public ImageDecoder {
+ public:
+  explicit LeptonicaDecoder(std::filesystem::path origin) : origin_(std::move(origin)) {}
+
+  /// Decodes the whole image, since only that tells whether a palette has colours.
+  ImageShape read_header(std::FILE* /*file*/) override {
+    const Leptonica& library = leptonica();
+    const std::string file = io::read_file(origin_);
+    set_exif(exif_of_webp(file));
+    const auto* const bytes = reinterpret_cast<const std::uint8_t*>(file.data());
+    int width = 0;
+    int height = 0;
+    int bits = 0;
+    library.pixReadHeaderMem(bytes, file.size(), nullptr, &width, &height, nullptr, nullptr,
+                             nullptr);
+    if (std::int64_t{width} * height > kMaxImagePixels) {
+      return {1, height, width};  // The caller refuses it.
+    }
+    replace(library.pixReadMem(bytes, file.size()));
+    if (library.pixGetColormap(image_.get()) != nullptr) {
+      replace(library.pixRemoveColormap(image_.get(), REMOVE_CMAP_BASED_ON_SRC));
+    }
+    library.pixGetDimensions(image_.get(), &width, &height, &bits);
+    if (bits < 8) {
+      replace(library.pixConvertTo8(image_.get(), /*cmapflag=*/0));
+    }
+    shape_ = {bits > 16 ? 3 : 1, height, width, bits == 16};
+    return shape_;
+  }
+
+  void read_pixels(std::uint16_t* pixels) override {
+    for (int row = 0; row < shape_.height; ++row) {
+      for (int column = 0; column < shape_.width; ++column) {
+        std::uint32_t value = 0;
+        leptonica().pixGetPixel(image_.get(), column, row, &value);
+        if (shape_.channels == 1) {
+          *pixels++ = value;
+          continue;
+        }
+        for (const unsigned shift : {L_RED_SHIFT, L_GREEN_SHIFT, L_BLUE_SHIFT}) {
+          *pixels++ = (value >> shift) & 0xffU;
+        }
+      }
+    }
+  }
+
+ private:
+  struct Destroy {
+    void operator()(PIX* image) const { leptonica().pixDestroy(&image); }
+  };
+
+  void replace(PIX* image) {
+    if (image == nullptr) {
+      refuse(origin_,
+             "is a cut-off or damaged image, or one of a rare kind; save it again as PNG or JPEG");
+    }
+    image_.reset(image);
+  }
+
+  std::filesystem::path origin_;
+  std::unique_ptr<PIX, Destroy> image_;
+  ImageShape shape_;
+};
+
+}  // namespace
+
+std::unique_ptr<ImageDecoder> make_leptonica_decoder(const std::filesystem::path& origin) {
+  return std::make_unique<LeptonicaDecoder>(origin);
+}
+
+}  // namespace millrace::experiments::datasets

@@ -1,0 +1,121 @@
+#include "runtime/model/weights.h"
+
+#include <millrace/error.h>
+#include <millrace/safetensors.h>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+
+namespace millrace {
+namespace {
+
+/// PyTorch accepts files from before batch norm had a counter, and `safetensors.torch.save_model`
+/// stores a tied tensor under only one of its names.
+bool may_be_missing(const std::string& name, const TensorMap& file, const TensorMap& model) {
+  return name.ends_with("num_batches_tracked") ||
+         std::ranges::any_of(model, [&](const auto& other) {
+           return other.second.is_same(model.at(name)) && file.contains(other.first);
+         });
+}
+
+/// These wrap parts of a model too, and so stand anywhere in a name.
+std::string without_inner_wrappers(std::string name) {
+  for (const std::string_view wrapper :
+       {"_orig_mod.", "_fsdp_wrapped_module.", "_checkpoint_wrapped_module."}) {
+    for (std::size_t at = 0; (at = name.find(wrapper, at)) != std::string::npos;) {
+      name.erase(at, wrapper.size());
+    }
+  }
+  return name;
+}
+
+/// The one under which the file has most of the model's names.
+std::string prefix_of_model(const TensorMap& file, const TensorMap& model) {
+  std::map<std::string, std::size_t> counts{{"", 0}};
+  for (const auto& [name, tensor] : file) {
+    for (std::size_t start = 0; start < name.size(); ++start) {
+      if ((start == 0 || name[start - 1] == '.') && model.contains(name.substr(start))) {
+        ++counts[name.substr(0, start)];
+      }
+    }
+  }
+  const auto best =
+      std::ranges::max_element(counts, {}, [](const auto& each) { return each.second; });
+  // A few names under a prefix are a block of another model.
+  if (best->first.empty() || 2 * best->second <= model.size()) {
+    return "";
+  }
+  for (const auto& [other, count] : counts) {
+    if (count == best->second && other != best->first) {
+      throw InvalidArgument(
+          fmt::format("the weights hold the model twice, under '{}' and '{}'; save one of them",
+                      best->first, other));
+    }
+  }
+  return best->first;
+}
+
+}  // namespace
+
+TensorMap unwrapped(const TensorMap& file, const TensorMap& model) {
+  TensorMap plain;
+  for (const auto& [name, tensor] : file) {
+    plain.emplace(model.contains(name) ? name : without_inner_wrappers(name), tensor);
+  }
+  const std::string prefix = prefix_of_model(plain, model);
+  TensorMap inside;
+  for (const auto& [name, tensor] : plain) {
+    if (name.starts_with(prefix)) {
+      inside.emplace(name.substr(prefix.size()), tensor);
+    }
+  }
+  return inside;
+}
+
+WeightMatch match_weights(const TensorMap& file, const TensorMap& model) {
+  WeightMatch match;
+  for (const auto& [name, wanted] : model) {
+    const auto found = file.find(name);
+    if (found == file.end()) {
+      if (!may_be_missing(name, file, model)) {
+        match.mismatches.push_back(fmt::format("'{}' is missing", name));
+      }
+    } else if (found->second.sizes() == wanted.sizes()) {
+      match.usable.insert(*found);
+    } else {
+      match.mismatches.push_back(fmt::format("'{}' is {} in the file but {} in the model", name,
+                                             found->second.sizes().vec(), wanted.sizes().vec()));
+    }
+  }
+  for (const auto& [name, tensor] : file) {
+    if (!model.contains(name)) {
+      match.mismatches.push_back(fmt::format("'{}' is not in the model", name));
+    }
+  }
+  return match;
+}
+
+std::string first_few(std::span<const std::string> phrases) {
+  const std::size_t shown = std::min<std::size_t>(phrases.size(), 3);
+  return fmt::format(
+      "{}{}", fmt::join(phrases.first(shown), ", "),
+      shown < phrases.size() ? fmt::format(", and {} more", phrases.size() - shown) : "");
+}
+
+std::vector<std::string> load_weights(const torch::nn::Sequential& net, const TensorMap& weights,
+                                      bool partial) {
+  TensorMap state;
+  for_each_tensor(flatten(net), [&](const NamedTensor& own) { state[own.name] = own.tensor; });
+  const auto [usable, mismatches] = match_weights(unwrapped(weights, state), state);
+  if (!mismatches.empty() && (!partial || usable.empty())) {
+    throw InvalidArgument("the weights do not fit the model: " + first_few(mismatches));
+  }
+  for (const auto& [name, tensor] : usable) {
+    state.at(name).detach().copy_(tensor);
+  }
+  return mismatches;
+}
+
+}  // namespace millrace

@@ -1,0 +1,29 @@
+#pragma once
+
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/model/layer.h"
+
+namespace millrace {
+
+/// How the tensors of a file fit a model.
+struct WeightMatch {
+  /// Those with the name and shape of one of the model's, by the model's name.
+  TensorMap usable{};
+  /// A phrase for each tensor that is missing, unknown or of another shape.
+  std::vector<std::string> mismatches{};
+};
+
+/// The file's tensors without the prefixes that wrappers such as DDP, torch.compile or Lightning
+/// gave them. Those outside the wrapped model are left out. Throws InvalidArgument if the file has
+/// several copies of the model.
+TensorMap unwrapped(const TensorMap& file, const TensorMap& model);
+
+WeightMatch match_weights(const TensorMap& file, const TensorMap& model);
+
+/// "a, b, c, and 4 more".
+std::string first_few(std::span<const std::string> phrases);
+
+}  // namespace millrace
