@@ -214,13 +214,12 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
       fmt::format("{} (the fastest exact one) [online]", fmt::join(schedule_names(), ", ")));
   flags.value(
       "--microbatches", "N", count_up_to(kMostPieces, config.microbatches),
-      "Pieces of a batch [4 under the exact pipelined schedules; under online, from a batch of "
-      "64 on, up to two a stage and of at least 16 samples; else 1]");
+      "Pieces of a batch [4 under the exact pipelined schedules; under online, by the batch and "
+      "the stages; else 1]");
   flags.value("--chunks", "N", count(config.chunks), "Pieces per stage under interleaved [2]");
   flags.toggle("--recompute", config.recompute, "Save memory by running each forward pass twice");
   flags.value("--online-delay", "N", count(config.online_delay),
-              "Under online, the micro-batches of delay per later stage [2 with at least 16 and "
-              "two a stage, else 1]");
+              "Under online, the micro-batches of delay per later stage [1 or 2]");
   flags.value("--online-damping", "X", real(config.online_damping),
               "Under online, how far weights are predicted, from 0 to 1 [0.6, or 1 with a reach]");
   flags.value("--online-reach", "X", real(config.online_reach),

@@ -19,9 +19,9 @@ namespace millrace {
 /// With the default damping and reach, a stage that has part of the one missing update's gradient
 /// runs on what the optimizer would make of that instead.
 struct OnlineRule {
-  /// With 2, transfers and jitter hold no stage up, at some cost in accuracy. 0: 2 if the first
-  /// batch since a drain gives each replica at least 16 and 2 D micro-batches, or under
-  /// `max_unlabelled`; else 1.
+  /// With 2, transfers and jitter hold no stage up, at some cost in accuracy. 0: 2 if D > 4 and the
+  /// first batch since a drain gives each replica 2 D micro-batches, or under `max_unlabelled`;
+  /// else 1.
   int delay_per_stage = 0;
   /// From 0 (no prediction) to 1.
   double damping = 0.6;
@@ -70,7 +70,7 @@ struct Options {
   std::vector<int> balance{};
   /// Pieces of a batch. 0: 4 under the exact pipelined schedules. Under "online", a replica's part
   /// of a training batch is split from 64 samples on, into pieces of at least 16 and up to two for
-  /// each stage; in a sequence, each labelled token is a sample. Otherwise 1.
+  /// each stage; or four, in sequences, where each labelled token is a sample. Otherwise 1.
   int microbatches = 0;
   /// Pieces of the model per stage. 0: 2 under "interleaved", else 1.
   int chunks = 0;

@@ -247,8 +247,9 @@ int microbatches_for(const Options& options, int stages, int replicas, BatchSize
   if (stages == 1 || !options.loss || samples < kFewestSamplesToSplit) {
     return replicas;
   }
-  // With more than two a stage, the delay that they save hardly shows.
-  const std::int64_t most = std::min(rows, std::int64_t{2} * stages);
+  // With more, the delay that they save hardly shows. Language models feel it most.
+  const std::int64_t each_stage = size.samples_per_row > 1 ? 4 : 2;
+  const std::int64_t most = std::min(rows, each_stage * stages);
   return replicas * static_cast<int>(std::min(samples / kFewestOnlineSamples, most));
 }
 

@@ -11,8 +11,6 @@
 // What tied weights and clipping need goes from neighbour to neighbour. An exchange between distant
 // stages would make the earlier one wait until the later one has come to the same tick.
 
-#include <algorithm>
-
 #include "runtime/schedule/relay.h"
 #include "runtime/schedule/schedule.h"
 
@@ -219,11 +217,9 @@ int online_delay_per_stage(const Topology& topology, int microbatches) {
   // The second tick hides transfers and jitter, and is taken where no gradient gets older than one
   // update for it. A short pipeline has less jitter to hide, and keeps its accuracy instead. A
   // batch with a late label has two ticks anyway.
-  constexpr int kFewestMicrobatches = 16;
-  return microbatches >= std::max(2 * topology.stages, kFewestMicrobatches) ||
-                 topology.max_unlabelled > 0
-             ? 2
-             : 1;
+  constexpr int kShortPipeline = 4;
+  const bool has_room = topology.stages > kShortPipeline && microbatches >= 2 * topology.stages;
+  return has_room || topology.max_unlabelled > 0 ? 2 : 1;
 }
 
 constinit const Schedule kPipeDream =

@@ -56,7 +56,7 @@ TEST_F(Online, CountsEachLabelledTokenAsASample) {
     return microbatches_for(options_, 4, 1, size_to_split({input, target}));
   };
   const Tensor tokens = at::zeros({16, 64}, at::kLong);
-  EXPECT_EQ(chosen(tokens, tokens), 8);
+  EXPECT_EQ(chosen(tokens, tokens), 16);
   EXPECT_EQ(chosen(tokens.narrow(0, 0, 3), tokens.narrow(0, 0, 3)), 3);
   // Rows of categories, as in a table, may go through batch norm.
   EXPECT_EQ(chosen(tokens, tokens.select(1, 0)), 1);

@@ -218,10 +218,10 @@ TEST(Simulator, ShowsThatOnlyOnlinesSlackHidesTransfers) {
   EXPECT_DOUBLE_EQ(step_time(kPipeDream, {4}, 1, 0), kBoth);
   EXPECT_GT(step_time(kPipeDream, {4}, 1, kBoth / 2), 1.4 * kBoth);
   EXPECT_DOUBLE_EQ(step_time(kOnline, {.stages = 4, .delay_per_stage = 2}, 1, kBoth / 2), kBoth);
-  // By default it has that from 16 micro-batches on.
-  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 15, 0), 15 * kBoth);
-  EXPECT_GT(step_time(kOnline, {4}, 15, kBoth / 2), 1.4 * 15 * kBoth);
-  EXPECT_DOUBLE_EQ(step_time(kOnline, {4}, 16, kBoth / 2), 16 * kBoth);
+  // By default a long pipeline has that from two micro-batches a stage on.
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {5}, 9, 0), 9 * kBoth);
+  EXPECT_GT(step_time(kOnline, {5}, 9, kBoth / 2), 1.4 * 9 * kBoth);
+  EXPECT_DOUBLE_EQ(step_time(kOnline, {5}, 10, kBoth / 2), 10 * kBoth);
 }
 
 TEST(Simulator, RefusesADeadlock) {

@@ -184,7 +184,7 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
 
   int first_ticks = 0;
   const auto delay_of = [&](int s) {
-    const int chosen = first_ticks >= std::max(2 * stages, 16) ? 2 : 1;
+    const int chosen = stages > 4 && first_ticks >= 2 * stages ? 2 : 1;
     return (rule.delay_per_stage > 0 ? rule.delay_per_stage : chosen) * (stages - 1 - s);
   };
   // ends[k]: the tick of batch k's last micro-batch. history[u]: the weights after u updates.
