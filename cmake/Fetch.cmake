@@ -82,7 +82,12 @@ function(_millrace_download_and_unpack pin scratch advice)
     file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${scratch}")
     set(archive "${scratch}/pkg-${CMAKE_MATCH_1}.tar.zst")
   endif()
-  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${scratch}/prefix")
+  # The archives after a package's first are what it loads. Their headers would hide the system's.
+  set(patterns "")
+  if(EXISTS "${scratch}/prefix")
+    set(patterns PATTERNS "lib/*")
+  endif()
+  file(ARCHIVE_EXTRACT INPUT "${archive}" DESTINATION "${scratch}/prefix" ${patterns})
 endfunction()
 
 # Sets `result` to the package's prefix, which is fetched once. `advice` ends any error message.

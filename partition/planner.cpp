@@ -52,15 +52,19 @@ void require_possible_cut(std::span<const Layer> layers, const Variant& variant)
 
 /// Measuring a batch that is far too large would take the very memory that it lacks.
 void refuse_by_estimate(const Subject& subject, const std::vector<Variant>& variants) {
-  constexpr std::int64_t kRows = 32;
+  constexpr std::int64_t kMostRows = 32;
+  constexpr std::int64_t kFewestParts = 4;
   constexpr std::size_t kLargeInput = 32 << 20;
   // Scaling overrates what does not grow with the rows, such as workspaces.
   constexpr double kMargin = 2;
   const BatchSize size = size_to_split(subject.sample);
-  if (size.rows < 4 * kRows || subject.sample.input.tensors().front().nbytes() < kLargeInput) {
+  if (size.rows < 2 * kFewestParts ||
+      subject.sample.input.tensors().front().nbytes() < kLargeInput) {
     return;
   }
-  const Batch few = split(subject.sample, static_cast<int>(size.rows / kRows)).front();
+  const Batch few =
+      split(subject.sample, static_cast<int>(std::max(size.rows / kMostRows, kFewestParts)))
+          .front();
   std::vector<Variant> unsplit = variants;
   for (Variant& variant : unsplit) {
     variant.options.microbatches = 1;

@@ -177,6 +177,7 @@ struct TensorPaths {
   std::optional<fs::path> train{};
   /// The better first.
   std::vector<fs::path> tests{};
+  std::vector<fs::path> unused{};
 };
 
 TensorPaths find_tensor_files(const DataRequest& request) {
@@ -209,12 +210,18 @@ TensorPaths find_tensor_files(const DataRequest& request) {
   if (!paths.train && (!request.test_only || paths.tests.empty())) {
     refuse_tensors(path, "it has no train.safetensors");
   }
+  std::ranges::copy_if(files, std::back_inserter(paths.unused), [&](const fs::path& file) {
+    return file != paths.train && std::ranges::count(paths.tests, file) == 0;
+  });
   return paths;
 }
 
 TensorData read_splits(const DataRequest& request, const std::string& loss) {
-  const auto [train, tests] = find_tensor_files(request);
+  const auto [train, tests, unused] = find_tensor_files(request);
   TensorData data;
+  for (const fs::path& file : unused) {
+    data.notes.push_back(fmt::format("{} is not used", file.string()));
+  }
   // Even a test needs the training file if there is one, since it may have more classes.
   if (train) {
     data.train = with_labels(read_examples(*train, loss), *train);

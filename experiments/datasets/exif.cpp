@@ -18,25 +18,31 @@ std::size_t number_at(std::string_view data, std::size_t start, std::size_t byte
 
 }  // namespace
 
-Orientation orientation_in(std::string_view exif) {
-  constexpr std::string_view kMark("Exif\0\0", 6);
-  constexpr std::size_t kOrientationTag = 0x0112;
+std::optional<std::size_t> place_of_tag(std::string_view tiff, std::size_t tag) {
+  constexpr std::size_t kMagicNumber = 42;
   constexpr std::size_t kEntryBytes = 12;
-  exif.remove_prefix(exif.starts_with(kMark) ? kMark.size() : 0);
+  const bool big_endian = tiff.starts_with("MM");
   const auto read = [&](std::size_t start, std::size_t bytes) {
-    return number_at(exif, start, bytes, exif.starts_with("MM"));
+    return number_at(tiff, start, bytes, big_endian);
   };
   const std::size_t directory = read(4, 4);
-  for (std::size_t entry = 0; entry < read(directory, 2); ++entry) {
-    if (const std::size_t start = directory + 2 + (entry * kEntryBytes);
-        read(start, 2) == kOrientationTag) {
-      const std::size_t value = read(start + 8, 2);
-      return {.transposes = value >= 5 && value <= 8,
-              .flips_rows = value == 3 || value == 4 || value == 6 || value == 7,
-              .flips_columns = value == 2 || value == 3 || value == 7 || value == 8};
+  for (std::size_t entry = 0; read(2, 2) == kMagicNumber && entry < read(directory, 2); ++entry) {
+    const std::size_t start = directory + 2 + (entry * kEntryBytes);
+    if (start + kEntryBytes <= tiff.size() && read(start, 2) == tag && read(start + 4, 4) == 1) {
+      return start + 8 + (big_endian ? 1 : 0);
     }
   }
-  return {};
+  return std::nullopt;
+}
+
+Orientation orientation_in(std::string_view exif) {
+  constexpr std::string_view kMark("Exif\0\0", 6);
+  exif.remove_prefix(exif.starts_with(kMark) ? kMark.size() : 0);
+  const std::optional<std::size_t> place = place_of_tag(exif, kOrientationTag);
+  const int value = place ? static_cast<std::uint8_t>(exif[*place]) : 1;
+  return {.transposes = value >= 5 && value <= 8,
+          .flips_rows = value == 3 || value == 4 || value == 6 || value == 7,
+          .flips_columns = value == 2 || value == 3 || value == 7 || value == 8};
 }
 
 std::string_view exif_of_webp(std::string_view file) {

@@ -17,6 +17,7 @@ namespace fs = std::filesystem;
 using Paths = std::vector<fs::path>;
 
 constexpr std::size_t kHoldOutEvery = 10;
+constexpr std::size_t kChecksumDigits = 8;
 
 Part part_of(const fs::path& folder) { return part_named(folder.filename()); }
 
@@ -24,7 +25,7 @@ Part part_of(const fs::path& folder) { return part_named(folder.filename()); }
 /// `classes`.
 fs::path innermost(fs::path folder, const std::vector<std::string>& classes = {}) {
   for (Paths inner; !holds_image(folder) && (inner = subfolders_with_images(folder)).size() == 1 &&
-                    std::ranges::count(classes, inner[0].filename()) == 0;) {
+                    std::ranges::count(classes, inner[0].filename().string()) == 0;) {
     folder = inner[0];
   }
   return folder;
@@ -47,7 +48,10 @@ bool has_splits(const fs::path& folder) {
   const auto trains = std::ranges::count(splits, Part::train, part_of);
   const bool has_both = trains > 0 && trains < std::ssize(splits);
   if (std::ranges::none_of(splits, has_classes)) {
-    return has_both && others.size() < splits.size();
+    const auto is_plain = [](const fs::path& each) {
+      return rest_of_name(each.filename()).empty();
+    };
+    return has_both && (others.size() < splits.size() || std::ranges::all_of(splits, is_plain));
   }
   if (has_both || others.size() == 1 || std::ranges::none_of(others, has_classes)) {
     return true;
@@ -67,8 +71,27 @@ bool has_splits_or_classes(const fs::path& folder) {
   }
   // Classes may keep their images further down. Folders that have splits are data sets instead.
   const Paths with_images = subfolders_with_images(folder);
-  return with_images.size() >= 2 && std::ranges::none_of(with_images, has_splits) &&
-         std::ranges::count_if(with_images, has_classes) != 1;
+  return with_images.size() >= 2 && std::ranges::none_of(with_images, has_splits);
+}
+
+/// Folders with subfolders may be classes, but also a data set beside other pictures, or splits
+/// under names that are not known here.
+void require_clear_classes(const fs::path& folder) {
+  const Paths all = subfolders_with_images(folder);
+  Paths nested;
+  std::ranges::copy_if(all, std::back_inserter(nested), has_classes);
+  const auto names_in = [](const fs::path& each) {
+    Paths inner = subfolders_with_images(innermost(each));
+    std::ranges::transform(inner, inner.begin(), &fs::path::filename);
+    return inner;
+  };
+  const bool is_alone = nested.size() == 1 && std::ranges::count_if(all, holds_image) < 2;
+  if (is_alone ||
+      (nested.size() > 1 && all.size() <= 3 && names_in(nested[0]) == names_in(nested[1]))) {
+    refuse(nested[0],
+           "may be a class, a split or a data set; give --dataset folder if it is a class, name "
+           "splits train and test, or give that folder as --data");
+  }
 }
 
 /// Sorts a folder's files into SplitFiles.
@@ -80,7 +103,8 @@ class SplitLister {
   }
 
   SplitFiles list() && {
-    has_splits(folder_) ? list_split_folders() : list_one_folder();
+    const bool takes_all = request_.predicts && holds_image(folder_);
+    !takes_all&& has_splits(folder_) ? list_split_folders() : list_one_folder();
     if (!left_out_.empty()) {
       std::ranges::sort(left_out_);
       files_.notes.push_back(fmt::format(
@@ -140,6 +164,9 @@ class SplitLister {
 
   void list_one_folder() {
     if (!request_.is_final_test) {
+      if (request_.name.empty()) {
+        require_clear_classes(folder_);
+      }
       list_training(folder_);
       hold_out();
       return;
@@ -151,10 +178,17 @@ class SplitLister {
       }
     }
     list_testing(folder_);
-    if (!request_.predicts && request_.held_out_from == fingerprint_of(files_.test)) {
+    const std::string& then = request_.held_out_from;
+    const std::string now = fingerprint_of(files_.test);
+    if (!request_.predicts && then.starts_with(now.substr(0, kChecksumDigits))) {
       files_.train = std::exchange(files_.test, {});
       hold_out();
-    } else if (part_of(place) == Part::none) {
+    } else if (!request_.predicts && then.ends_with(now.substr(kChecksumDigits))) {
+      refuse(folder_,
+             "has the name of the folder that the weights were trained on, but other files, so "
+             "the held-out ones cannot be told; put the images to test on in a folder named test");
+    } else if (part_of(place) == Part::none && !files_.test.empty() &&
+               files_.test.front().label != kNoLabel) {
       files_.notes.push_back(fmt::format(
           "all of {} is used, so none of it should have been trained on", folder_.string()));
     }
@@ -163,9 +197,9 @@ class SplitLister {
   [[nodiscard]] bool has_labels(const fs::path& split) const {
     const Paths inner = subfolders_with_images(innermost(split, files_.classes));
     const auto is_known = [&](const fs::path& each) {
-      return std::ranges::count(files_.classes, each.filename()) > 0;
+      return std::ranges::count(files_.classes, each.filename().string()) > 0;
     };
-    if (files_.classes.empty() || !request_.predicts) {
+    if (!request_.predicts) {
       return inner.size() >= 2 || std::ranges::any_of(inner, is_known);
     }
     return !inner.empty() && std::ranges::all_of(inner, is_known);
@@ -208,12 +242,14 @@ class SplitLister {
     }
   }
 
-  static std::string fingerprint_of(const std::vector<LabelledFile>& files) {
+  /// A checksum of the files' names, and one of the folder's.
+  [[nodiscard]] std::string fingerprint_of(const std::vector<LabelledFile>& files) const {
     std::uint32_t checksum = 0;
     for (const auto& [path, label] : files) {
       checksum = crc32c(fmt::format("{} {}\n", label, path.filename().string()), checksum);
     }
-    return fmt::format("{:08x}", checksum);
+    return fmt::format("{:08x}{:08x}", checksum,
+                       crc32c(fs::canonical(folder_).filename().string()));
   }
 
   /// Begins with the second of each class, so that a class of two is in both splits.

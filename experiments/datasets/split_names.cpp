@@ -22,17 +22,27 @@ std::vector<std::string> words_of(const std::string& name) {
 
 Part part_of_word(const std::string& word) {
   static const std::regex ending("(data|dataset|set|images|imgs|files|folder|dir|split)$");
-  static const std::map<std::string, Part> parts{
-      {"train", Part::train},           {"training", Part::train},
-      {"trainval", Part::train},        {"trn", Part::train},
-      {"val", Part::validation},        {"valid", Part::validation},
-      {"validate", Part::validation},   {"validation", Part::validation},
-      {"dev", Part::validation},        {"eval", Part::validation},
-      {"evaluation", Part::validation}, {"test", Part::test},
-      {"testing", Part::test},          {"tst", Part::test},
-      {"holdout", Part::test},          {"pred", Part::unlabelled},
-      {"predict", Part::unlabelled},    {"prediction", Part::unlabelled},
-      {"unlabeled", Part::unlabelled},  {"unlabelled", Part::unlabelled}};
+  static const std::map<std::string, Part> parts{{"train", Part::train},
+                                                 {"training", Part::train},
+                                                 {"trainval", Part::train},
+                                                 {"trn", Part::train},
+                                                 {"val", Part::validation},
+                                                 {"valid", Part::validation},
+                                                 {"validate", Part::validation},
+                                                 {"validation", Part::validation},
+                                                 {"dev", Part::validation},
+                                                 {"eval", Part::validation},
+                                                 {"evaluation", Part::validation},
+                                                 {"test", Part::test},
+                                                 {"testing", Part::test},
+                                                 {"tests", Part::test},
+                                                 {"tst", Part::test},
+                                                 {"holdout", Part::test},
+                                                 {"pred", Part::unlabelled},
+                                                 {"predict", Part::unlabelled},
+                                                 {"prediction", Part::unlabelled},
+                                                 {"unlabeled", Part::unlabelled},
+                                                 {"unlabelled", Part::unlabelled}};
   const auto found = parts.find(std::regex_replace(word, ending, ""));
   return found == parts.end() ? Part::none : found->second;
 }

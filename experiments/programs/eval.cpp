@@ -55,6 +55,17 @@ Config completed(Config config) {
   return config;
 }
 
+void require_classifier(Pipeline& pipeline, const Task& task, const Config& config) {
+  const Batch sample = task.rows(Split::test, 0, 1);
+  const at::Tensor output = pipeline.evaluate(sample.input, sample.target).output;
+  if (config.loss == "mse" || task.loss().kind != LossKind::cross_entropy || output.dim() != 2 ||
+      output.size(1) < 2) {
+    throw InvalidArgument(
+        "--predictions needs a model that was trained with cross-entropy, and gives each sample a "
+        "score for two or more classes");
+  }
+}
+
 }  // namespace
 
 bool run_eval(const Config& flags) {
@@ -66,12 +77,6 @@ bool run_eval(const Config& flags) {
   const Config config = completed(flags);
   const std::optional<Plan> saved_plan = read_plan(config);
   const Task task(config, Use::testing);
-  const at::Tensor target = task.rows(Split::test, 0, 1).target.tensor();
-  if (predicts &&
-      (task.data().classes() == 0 || target.dim() > (target.is_floating_point() ? 2 : 1))) {
-    throw InvalidArgument(
-        "--predictions needs one class for each sample, but the targets are others");
-  }
   const Model model = task.fresh_model();
   const std::vector<Layer> layers = flatten(*model.net);
   const std::int64_t batch_size = test_batch_size(config);
@@ -93,6 +98,9 @@ bool run_eval(const Config& flags) {
     with_outputs.keep_outputs = true;
     Pipeline trial = pipeline_on_all_ranks(model, plan, with_outputs);
     try_testing(trial, task, batch_size);
+    if (predicts) {
+      require_classifier(trial, task, config);
+    }
   }
   Pipeline pipeline = pipeline_on_all_ranks(model, plan, options);
 

@@ -24,6 +24,12 @@ constexpr std::int64_t kUsualRows = 100;
 constexpr std::int64_t kRecentSteps = 20;
 constexpr double kMostSkipped = 0.9;
 
+bool would_replace(const std::filesystem::path& weights, const std::filesystem::path& checkpoint) {
+  std::error_code ignored;
+  return equivalent(weights, checkpoint.parent_path() / kWeightsFile, ignored) ||
+         equivalent(weights.parent_path(), checkpoint, ignored);
+}
+
 std::optional<double> mean_of(const std::deque<double>& losses) {
   if (losses.empty()) {
     return std::nullopt;
@@ -83,7 +89,6 @@ void TrainingLoop::run(c10::function_ref<void()> after_saving) {
     drain();
     save(after_saving);
   }
-  require_sound_end();
 }
 
 std::vector<StageStats> TrainingLoop::stage_times() const {
@@ -147,6 +152,7 @@ void TrainingLoop::record(const Result& result) {
     state_.since_last_test.add(result, batch.targets);
     state_.since_last_row.add(result, batch.targets);
     record_fresh_samples(result, batch);
+    first_loss_ = first_loss_.value_or(result.loss);
     recent_losses_.push_back(result.loss);
     if (std::ssize(recent_losses_) > std::clamp<std::int64_t>(state_.steps / 4, 1, kRecentSteps)) {
       recent_losses_.pop_front();
@@ -248,16 +254,26 @@ void TrainingLoop::require_sound_end() const {
                     state_.skipped_steps, state_.steps),
         state_.steps);
   }
-  if (!state_.tests.empty() && state_.tests.back().step == state_.steps &&
-      !std::isfinite(state_.tests.back().test.loss)) {
-    throw NonFiniteLoss(fmt::format("the test loss is {} after step {}; try a lower --lr",
-                                    state_.tests.back().test.loss, state_.steps),
-                        state_.steps);
+  if (state_.tests.empty() || state_.tests.back().step != state_.steps) {
+    return;
+  }
+  // Where the starting weights would be replaced, a loss that has exploded counts too. Elsewhere it
+  // may only mean that a deep network's batch-norm statistics still lag.
+  constexpr double kExplosion = 100;
+  const double loss = state_.tests.back().test.loss;
+  const bool has_exploded = first_loss_ && loss > kExplosion * std::max(*first_loss_, 1.0);
+  if (!std::isfinite(loss) || (has_exploded && would_replace(config_.init, checkpoint_folder_))) {
+    throw NonFiniteLoss(
+        fmt::format("the test loss is {} after step {}; try a lower --lr", loss, state_.steps),
+        state_.steps);
   }
 }
 
 void TrainingLoop::save(c10::function_ref<void()> after_saving) {
-  require_sound_end();
+  if (std::error_code ignored;
+      equivalent(config_.init.parent_path(), checkpoint_folder_, ignored)) {
+    require_sound_end();  // This save removes the starting weights.
+  }
   archive_rows(state_, checkpoint_folder_);
   const double before = std::exchange(metered_seconds_, state_.train_seconds);
   state_.contended_seconds += contention_.take_share() * (state_.train_seconds - before);

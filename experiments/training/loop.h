@@ -24,9 +24,10 @@ class TrainingLoop {
   TrainingLoop(const Experiment& experiment, const Job& job, const std::filesystem::path& folder,
                Pipeline& pipeline, RunState& state);
 
-  /// Returns with a checkpoint saved, after the last step or at a stop signal. Throws NonFiniteLoss
-  /// in place of the last save, if the run has diverged or learnt next to nothing.
+  /// Returns with a checkpoint saved, after the last step or at a stop signal.
   void run(c10::function_ref<void()> after_saving);
+  /// Throws NonFiniteLoss if the run is at its end, and has diverged or learnt next to nothing.
+  void require_sound_end() const;
   /// Those of the checkpoint and of this pipeline.
   [[nodiscard]] std::vector<StageStats> stage_times() const;
 
@@ -55,7 +56,6 @@ class TrainingLoop {
   [[nodiscard]] bool test_is_due(const Step& step, std::int64_t steps) const;
   [[nodiscard]] bool checkpoint_is_due(const Step& step, std::int64_t steps) const;
   void test(const Step& step);
-  void require_sound_end() const;
   void save(c10::function_ref<void()> after_saving);
 
   const Experiment& experiment_;
@@ -71,6 +71,7 @@ class TrainingLoop {
   MetricsLog log_;
   ProgressDisplay display_;
   std::deque<InFlight> in_flight_;
+  std::optional<double> first_loss_;
   std::deque<double> recent_losses_;
   std::int64_t drained_at_;
   bool has_pushed_ = false;

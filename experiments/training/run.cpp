@@ -26,7 +26,7 @@ namespace {
 
 namespace fs = std::filesystem;
 
-/// Throws NonFiniteLoss, and writes no weights, if the run has diverged.
+/// Throws NonFiniteLoss if the run has diverged.
 void train_and_save(const Experiment& experiment, const Job& job, const fs::path& folder,
                     RunState& state, Summary& summary) {
   const auto write_summary = [&] { io::write_atomically(folder / kSummaryFile, to_json(summary)); };
@@ -68,8 +68,13 @@ void train_and_save(const Experiment& experiment, const Job& job, const fs::path
   }
   look_back();
 
+  // Weights whose test has failed may yet be of use, but never more than earlier ones.
+  if (fs::exists(folder / kWeightsFile)) {
+    loop.require_sound_end();
+  }
   write_safetensors(folder / kWeightsFile, {pipeline.weights(), experiment.task().metadata()});
   summary.weights_saved = true;
+  loop.require_sound_end();
   if (!state.tests.empty() && state.tests.back().step == experiment.steps()) {
     summary.test = state.tests.back().test;
   }

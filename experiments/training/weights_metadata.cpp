@@ -46,8 +46,8 @@ Metadata weights_metadata(const Config& config, const Corpus& data,
   if (!data.held_out_from().empty()) {
     metadata[kHeldOutKey] = data.held_out_from();
   }
-  if (!config.loss.empty()) {
-    metadata[kLossKey] = config.loss;
+  if (!config.loss.empty() || data.classes() == 0) {
+    metadata[kLossKey] = config.loss.empty() ? "mse" : config.loss;
   }
   if (config.label_smoothing > 0) {
     metadata[kSmoothingKey] = fmt::to_string(config.label_smoothing);

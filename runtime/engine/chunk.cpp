@@ -345,13 +345,16 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
     learner_.add(parameters, std::move(found));
   };
   gradients = tape.backward(std::move(gradients), collect, /*keep=*/stash.replay != nullptr);
-  if (distrusts && !(finite && all_finite(gradients))) {
+  // Under `partime` a good gradient meets a bad batch's activations before its loss is known.
+  const bool is_bad_batch = blueprint_.setup.schedule == &kPartime && (skips() || is_on_cpu()) &&
+                            !all_finite(tape.outputs());
+  const bool is_bad =
+      distrusts ? !(finite && all_finite(gradients))
+                : is_bad_batch && !(all_finite(learner_.gradients()) && all_finite(gradients));
+  if (is_bad) {
     learner_.drop_gradients();
     gradients.clear();
-    // Under `partime` a good gradient meets a bad batch's activations before its loss is known.
-    skip_for(all_finite(tape.outputs()) || blueprint_.setup.schedule != &kPartime
-                 ? Skip::bad_gradient
-                 : Skip::bad_loss);
+    skip_for(is_bad_batch ? Skip::bad_loss : Skip::bad_gradient);
   }
   return gradients;
 }

@@ -109,7 +109,7 @@ class Runner : public Mirror {
     }
   }
 
-  /// The dotted names of what the script assigns to and reads, other than buffers.
+  /// The dotted names of what the script changes and reads, other than buffers.
   [[nodiscard]] const std::vector<std::string>& hidden_state() const { return hidden_state_; }
 
  protected:
@@ -151,13 +151,16 @@ class Runner : public Mirror {
       const c10::ClassTypePtr type = owner.value.type();
       for (std::size_t slot = 0; slot < type->numAttributes(); ++slot) {
         const std::string& attribute = type->getAttributeName(slot);
-        const auto is_accessed_by = [&](c10::Symbol kind) {
+        const auto is_accessed_by = [&](c10::Symbol kind, bool to_write = false) {
           return std::ranges::any_of(nodes, [&](const jit::Node* node) {
             return node->kind() == kind && node->input(0)->type() == type &&
-                   node->s(c10::attr::name) == attribute;
+                   node->s(c10::attr::name) == attribute &&
+                   (!to_write || is_changed_in_place(*node->output()));
           });
         };
-        if (!is_accessed_by(c10::prim::SetAttr)) {
+        const bool is_registered = type->is_buffer(slot) || type->is_parameter(slot);
+        if (!is_accessed_by(c10::prim::SetAttr) &&
+            (is_registered || !is_accessed_by(c10::prim::GetAttr, /*to_write=*/true))) {
           continue;
         }
         if (type->is_buffer(slot) && owner.value.attr(attribute).isTensor()) {

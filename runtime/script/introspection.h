@@ -5,6 +5,7 @@
 #include <torch/csrc/jit/api/module.h>
 #include <torch/csrc/jit/ir/ir.h>
 
+#include <algorithm>
 #include <string>
 #include <vector>
 
@@ -27,6 +28,17 @@ inline std::string python_class(const jit::Module& module) {
 /// False for a subclass, which may have a `forward` of its own.
 inline bool is_sequential(const jit::Module& module) {
   return python_class(module) == "torch.nn.modules.container.Sequential";
+}
+
+/// As by `mul_` or `append`.
+inline bool is_changed_in_place(const jit::Value& value) {
+  return std::ranges::any_of(value.uses(), [](const jit::Use& use) {
+    const c10::FunctionSchema* schema = use.user->maybeSchema();
+    const c10::AliasInfo* alias = schema != nullptr && use.offset < schema->arguments().size()
+                                      ? schema->arguments()[use.offset].alias_info()
+                                      : nullptr;
+    return alias != nullptr && alias->isWrite();
+  });
 }
 
 /// Every node, those in branches and loops included.

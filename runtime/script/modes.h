@@ -101,9 +101,17 @@ struct FixedMode {
 /// A scripted Sequential has its class's other methods too.
 inline bool is_traced(const jit::Module& sequential) { return !sequential.find_method("__len__"); }
 
+/// A trace in evaluation mode leaves no sign of stochastic depth, say, or of attention's dropout.
+inline bool may_hide_training_code(const jit::Module& module) {
+  const std::string name = python_class(module);
+  return !name.starts_with("torch.nn.modules.") || name.ends_with(".MultiheadAttention") ||
+         name.starts_with("torch.nn.modules.transformer.");
+}
+
 /// Changes the model's flags and graphs, so call it before anything is compiled.
 inline std::vector<FixedMode> prepare_modes(jit::Module& model) {
   // eval() on the whole model is a habit from exporting; on a part of it, it is a decision.
+  const bool traced_in_evaluation = is_traced(model) && !model.is_training();
   if (!model.is_training()) {
     model.train();
   }
@@ -114,6 +122,9 @@ inline std::vector<FixedMode> prepare_modes(jit::Module& model) {
     const bool is_stock = is_stock_dropout_or_norm(module);
     if (!is_stock && !is_traced(model)) {
       continue;
+    }
+    if (traced_in_evaluation && may_hide_training_code(module)) {
+      fixed.push_back({name, false});
     }
     for (const jit::Method& method : module.get_methods()) {
       const std::optional<bool> mode = fixed_mode(*method.graph());

@@ -52,6 +52,12 @@ TEST_F(ImageFolder, DecodesGreyColourAndCmykJpeg) {
   EXPECT_THAT(decoded(jpeg(1, {200, 100, 50, 51})), ElementsAre(40, 20, 10));
 }
 
+TEST_F(ImageFolder, ScalesAPgmByItsOwnWhite) {
+  EXPECT_THAT(decoded("P5 2 1 100\n\1\x50"), ElementsAre(3, 204));
+  EXPECT_THAT(decoded("P5\n# 10 bits\n2 1\n1023\n\1\2\3\xff"), ElementsAre(16528, 65535));
+  EXPECT_THAT(decoded("P2 2 1 65535\n258 772\n"), ElementsAre(258, 772));
+}
+
 TEST_F(ImageFolder, NamesWhatIsWrongWithAnImage) {
   const std::string noise = png(fixtures::random_images(1, 3, 32, 1), 0);
   const std::string photo = jpeg(256, {1, 2, 3});
@@ -138,8 +144,8 @@ TEST_F(ImageFolder, FindsTheSplitsOfWellKnownLayouts) {
                                     {"trainset", "dev"},
                                     {"x/y/train2017", "x/y/val2017"}}) {
     const std::string root = "data/";
-    write_dots({root + train + "/a/1.png", root + train + "/b/images/x.png",
-                root + test + "/b/1.png", root + test + "/../seg_pred/1.png"});
+    write_dots(
+        {root + train + "/a/1.png", root + train + "/b/images/x.png", root + test + "/b/1.png"});
     const Dataset data = load({.path = folder / root});
     EXPECT_THAT(data.class_names, ElementsAre("a", "b")) << train;
     EXPECT_THAT(data.test.labels, ElementsAre(1)) << train;
@@ -154,6 +160,16 @@ TEST_F(ImageFolder, TellsClassesThatAreNamedLikeSplitsFromSplitsWithoutClasses) 
               "things/train/1.png"});
   EXPECT_THAT(load({.path = "things"}).class_names,
               ElementsAre("bus", "car", "test tube", "train"));
+}
+
+TEST_F(ImageFolder, RefusesToGuessWhatNestedFoldersAre) {
+  write_dots({"one/healthy/1.png", "one/sick/mild/1.png", "one/sick/severe/1.png",
+              "two/lernen/a/1.png", "two/lernen/b/1.png", "two/probe/a/1.png",
+              "two/probe/b/1.png"});
+  for (const char* path : {"one", "two"}) {
+    EXPECT_THAT(loading({.path = path}), is_refused_with("may be a class, a split or a data set"));
+  }
+  EXPECT_THAT(load({.name = "folder", .path = "one"}).class_names, ElementsAre("healthy", "sick"));
 }
 
 TEST_F(ImageFolder, TrainingWatchesValidationAndLeavesTheTestForLater) {

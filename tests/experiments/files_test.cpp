@@ -131,8 +131,9 @@ TEST(InitialWeights, LoseTheirWrappersPrefixes) {
                         {before + "1.weight", one},
                         {before + "1.bias", one}};
   };
-  for (NamedTensors file : {under("module."), under("_orig_mod.model.net."),
-                            under("", "_orig_mod."), under("0.", "_checkpoint_wrapped_module.")}) {
+  for (const NamedTensors& file :
+       {under("module."), under("_orig_mod.model.net."), under("", "_orig_mod."),
+        under("0.", "_checkpoint_wrapped_module.")}) {
     EXPECT_THAT(unwrapped(file, model),
                 ElementsAre(Key("0.weight"), Key("1.bias"), Key("1.weight")));
   }
@@ -202,6 +203,8 @@ TEST_F(OutFolder, HasOneWriterAtATime) {
 TEST_F(OutFolder, ResumingNeverReplacesWeightsThatHaveNoCheckpoint) {
   const auto resuming = [&] { RunFolder({.out = folder, .resume = true}).claim(); };
   write("metrics.csv", "");
+  write("summary.json",
+        R"({"format_version": 1, "version": "0", "status": "running", "checkpoint_saved": false})");
   EXPECT_NO_THROW(resuming());
   write("model.safetensors", "precious");
   EXPECT_THAT(resuming, is_refused_with("model.safetensors but no checkpoint"));

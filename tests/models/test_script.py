@@ -226,8 +226,18 @@ def test_a_non_persistent_buffer_is_listed_as_the_scripted_model_lists_it(probe,
     assert list(probe(path).buffers) == list(torch.jit.load(path).state_dict()) == ["0.scale"]
 
 
-def test_refuses_state_outside_buffers(probe, save):
-    path = save(nn.Sequential(nn.Sequential(Residual(Counter()))))
+class CounterInPlace(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.calls = torch.zeros(1)
+
+    def forward(self, x):
+        return x + self.calls.add_(1)
+
+
+@pytest.mark.parametrize("counter", [Counter, CounterInPlace])
+def test_refuses_state_outside_buffers(probe, save, counter):
+    path = save(nn.Sequential(nn.Sequential(Residual(counter()))))
     assert_refused(probe, path, "'0.0.0.calls', which is not a buffer")
 
 
@@ -271,6 +281,9 @@ def test_a_trace_in_evaluation_mode_only_infers(probe, save):
     assert_same_in_pytorch(probe(path, *calls), model, calls, tolerance=0)
     with pytest.raises(RuntimeError, match=r"'1\.0' was traced in evaluation mode"):
         probe(path, Call(rows(), backward=True))
+    unseen = nn.Sequential(torchvision.ops.StochasticDepth(0.5, "row"), nn.Linear(3, 3)).eval()
+    with pytest.raises(RuntimeError, match="'0' was traced in evaluation mode"):
+        probe(save(unseen, traced=True), Call(rows(), backward=True))
 
 
 @pytest.mark.parametrize(

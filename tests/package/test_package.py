@@ -144,7 +144,7 @@ def test_archive_holds_what_is_installed(prefix, tmp_path):
     run(CMAKE.with_name("cpack"), "--config", config, "-B", tmp_path, cwd=tmp_path)
     (archive,) = tmp_path.glob("millrace-*.tar.gz")
     with tarfile.open(archive) as tar:
-        archived = {member.name.partition("/")[2] for member in tar if member.isfile()}
+        archived = {member.name.partition("/")[2] for member in tar if not member.isdir()}
     assert archived == {str(f.relative_to(prefix)) for f in prefix.rglob("*") if f.is_file()}
 
 

@@ -135,7 +135,7 @@ TEST(TrialRun, RefusesALossThatWouldTrainWrongly) {
     return output.square().sum();
   };
   EXPECT_THAT([&] { balance(mlp(), sample, options); }, throws<InvalidArgument>("no mean"));
-  const Tensor scale = at::ones({}, at::kDouble).set_requires_grad(true);
+  const Tensor scale = sample.input.tensor().sum().set_requires_grad(true);
   options.loss = [&](const Tensor& output) { return output.mul(scale).mean(); };
   EXPECT_THAT([&] { balance(mlp(), sample, options); }, throws<InvalidArgument>("learnable"));
 }

@@ -216,8 +216,8 @@ TEST_F(Checkpoints, SavingClearsWhatAKilledOneLeftAndNothingElse) {
   for (const fs::path& file : fs::directory_iterator(folder_)) {
     names.push_back(file.filename());
   }
-  EXPECT_THAT(names, testing::UnorderedElementsAre("checkpoint.json", "weights-3.safetensors",
-                                                   "optimizer-3.safetensors", "notes.txt",
+  EXPECT_THAT(names, testing::UnorderedElementsAre("checkpoint.json", "weights-2.safetensors",
+                                                   "optimizer-2.safetensors", "notes.txt",
                                                    "weights-best.safetensors"));
 }
 

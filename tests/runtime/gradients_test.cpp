@@ -31,10 +31,11 @@ TEST_P(BadGradient, IsSkippedAndCounted) {
     const Net net = make();
     Pipeline pipeline(net, plan_for(options_, balance), options_);
     train(pipeline, stream_);
-    EXPECT_EQ(pipeline.stats().skipped, GetParam() == "partime" ? 10 : 12);
+    EXPECT_TRUE(shared(pipeline.stats().skipped == (GetParam() == "partime" ? 10 : 12)));
     const State state = shared(net.state());
     EXPECT_TRUE(near(state.at("0.weight"), make().state().at("0.weight"), 0));
-    EXPECT_EQ(static_cast<bool>(identical(state, make().state())), is_exact);
+    // An asynchronous stage after the bad layer has updated by then.
+    EXPECT_EQ(static_cast<bool>(identical(state, make().state())), is_exact || balance[0] == 1);
   }
 }
 

@@ -2,7 +2,10 @@
 
 #include <millrace/error.h>
 
+#include <ATen/ops/arange.h>
 #include <ATen/ops/cross_entropy_loss.h>
+#include <ATen/ops/ones.h>
+#include <ATen/ops/randn_like.h>
 
 #include "tests/support/checks.h"
 

@@ -4,7 +4,6 @@ import csv
 
 import numpy as np
 import pytest
-import torch
 import torchvision
 from PIL import Image
 from safetensors.torch import load_file, save_file
@@ -37,7 +36,9 @@ def test_tunes_a_resnet_and_predicts_what_pytorch_does(train_on_all, evaluate_al
     tuned = load_file(run.weights())
     unchanged = {name for name in start if start[name].equal(tuned[name])}
     assert unchanged == {name for name in start if name.startswith(("conv1.", "bn1."))}
-    assert "--freeze was conv1,bn1" in train_on_all(f"{TUNE} --freeze conv1 --resume", status=2).stderr
+    assert (
+        "--freeze was conv1,bn1" in train_on_all(f"{TUNE} --freeze conv1 --resume", status=2).stderr
+    )
 
     weights = "--init out/model.safetensors --balance 30,-1"
     tested = evaluate_all(f"{weights} --data photos", out="tested").summary()

@@ -108,7 +108,7 @@ def test_ranks_on_one_host_listen_only_on_loopback(train, start, master):
 
 
 def test_every_schedule_gives_the_bits_of_one_process_and_only_rank_0_has_files(compare, start):
-    flags = f"{FLAGS} --balance 3,2,3,3 --augment --epochs 2 --trace"
+    flags = f"{FLAGS} --balance 3,2,3,3 --batch-size 8 --augment --epochs 2 --trace"
     schedules = ["online", "partime", "pipedream", "gpipe", "1f1b", "zero-bubble"]
     flags += f" --schedule {','.join(schedules)}"
     job = start(compare, flags, ranks=3).finish()

@@ -127,8 +127,10 @@ def test_a_scripted_model_trains_and_loads_back(train, records, tmp_path):
     assert_same_score(run, own_model(), *tensors_of(records["test"]))
 
 
-def test_a_model_traced_in_evaluation_mode_gets_one_warning(compare, tmp_path):
+def test_a_model_in_evaluation_mode_gets_one_warning_or_if_traced_a_refusal(compare, tmp_path):
     torch.jit.trace(own_model().eval(), torch.zeros(2, 3, 32, 32)).save(tmp_path / "net.pt")
+    assert "traced in evaluation mode" in compare("--model net.pt", status=2).stderr
+    torch.jit.script(own_model().eval()).save(tmp_path / "net.pt")
     assert compare("--model net.pt --dtype float64").stderr.count("warning:") == 1
 
 

@@ -153,6 +153,8 @@ def test_parts_without_their_manifest_are_kept_unless_the_first_save_was_cut_off
         out = train(f"--balance 7,7 --epochs {epochs} --overwrite").out
         (out / "model.safetensors").unlink()
         (out / "checkpoint/checkpoint.json").unlink()
+        summary = json.loads((out / "summary.json").read_text()) | {"checkpoint_saved": False}
+        (out / "summary.json").write_text(json.dumps(summary))
         run = train("--balance 7,7 --resume", status=status)
         assert ("without its checkpoint.json" if status else "starts again") in run.stderr
         assert (out / f"checkpoint/weights-{epochs}.safetensors").exists()
@@ -243,5 +245,5 @@ def test_format_2_opens_whole(train, tmp_path):
     summary = run.summary()
     assert (summary["balance"], summary["microbatches"]) == ([2, 3, 5], 4)
     assert summary["test_loss"] == pytest.approx(0.11116, rel=1e-3)
-    assert summary["fresh_accuracy"] == pytest.approx(36 / 71)
+    assert summary["fresh_accuracy"] == pytest.approx(37 / 71)
     assert (run.out / "train.csv").read_text().splitlines()[1].startswith("1,64,")

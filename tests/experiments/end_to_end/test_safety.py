@@ -37,11 +37,11 @@ def test_a_lost_checkpoint_is_no_fresh_start(train):
     assert_refused_untouched(train, f"{FLAGS} --resume", "but no checkpoint")
 
 
-@pytest.mark.parametrize("file", ["model", "checkpoint/weights-1"])
-def test_diverged_weights_never_replace_the_good_ones(train, file):
+@pytest.mark.parametrize(("file", "lr"), [("model", 1e15), ("checkpoint/weights-1", 1e4)])
+def test_diverged_weights_never_replace_the_good_ones(train, file, lr):
     good = train(FLAGS).out / f"{file}.safetensors"
     before = good.read_bytes()
-    train(f"{FLAGS} --overwrite --init {good} --optimizer sgd --lr 1e15 --steps 1", status=1)
+    train(f"{FLAGS} --overwrite --init {good} --optimizer sgd --lr {lr} --steps 1", status=1)
     assert good.read_bytes() == before
 
 

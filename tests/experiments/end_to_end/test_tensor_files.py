@@ -135,7 +135,6 @@ def test_a_gradient_that_is_never_finite_fails_the_run(train_on_all, put, tmp_pa
     assert "layer '1'" in train_on_all(flags, status=1).stderr
     run = train_on_all(f"{flags} --on-nonfinite skip", status=1)
     assert run.summary()["skipped_steps"] == run.summary()["steps"] == 6
-    assert not run.weights().exists()
 
 
 def test_other_files_get_the_kinds_of_data(train_on_all, tmp_path):
