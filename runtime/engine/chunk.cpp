@@ -155,6 +155,9 @@ Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
   if (job->kind == Job::Kind::unlabelled) {
     stash.output = outcome.packed.packing;
   }
+  // Now, before the next stage may change the outputs in place.
+  stash.is_bad_batch = blueprint_.setup.schedule == &kPartime && (skips() || is_on_cpu()) &&
+                       !all_finite(tape.outputs());
   if (keep_tape) {
     stash.tape = std::make_shared<Tape>(std::move(tape));
     // The graph has the buffer objects, and will look up their memory only in the backward pass.
@@ -345,16 +348,13 @@ Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
     learner_.add(parameters, std::move(found));
   };
   gradients = tape.backward(std::move(gradients), collect, /*keep=*/stash.replay != nullptr);
-  // Under `partime` a good gradient meets a bad batch's activations before its loss is known.
-  const bool is_bad_batch = blueprint_.setup.schedule == &kPartime && (skips() || is_on_cpu()) &&
-                            !all_finite(tape.outputs());
-  const bool is_bad =
-      distrusts ? !(finite && all_finite(gradients))
-                : is_bad_batch && !(all_finite(learner_.gradients()) && all_finite(gradients));
+  const bool is_bad = distrusts ? !(finite && all_finite(gradients))
+                                : stash.is_bad_batch &&
+                                      !(all_finite(learner_.gradients()) && all_finite(gradients));
   if (is_bad) {
     learner_.drop_gradients();
     gradients.clear();
-    skip_for(is_bad_batch ? Skip::bad_loss : Skip::bad_gradient);
+    skip_for(stash.is_bad_batch ? Skip::bad_loss : Skip::bad_gradient);
   }
   return gradients;
 }

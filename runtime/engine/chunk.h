@@ -69,6 +69,8 @@ class Chunk {
     Packed input{};
     /// As the backward pass must see them; empty if the live ones will do.
     Tensors buffers{};
+    /// Under `partime`, a good gradient meets a bad batch's activations before its loss is known.
+    bool is_bad_batch = false;
     // In the last chunk, if the label comes late: the tape then ends at the output.
     Packing output{};
     std::optional<Tensors> output_gradients{};
