@@ -12,8 +12,8 @@
 #include <thread>
 
 #include "bench/suites.h"
+#include "runtime/engine/control_server.h"
 #include "runtime/engine/engine.h"
-#include "runtime/remote/follower.h"
 #include "runtime/schedule/simulator.h"
 
 namespace millrace::bench {
@@ -60,7 +60,7 @@ double measured_seconds(const Schedule& schedule, int microbatches) {
                         .devices = {"cpu"},
                         .microbatches = microbatches};
   if (rank() > 0) {
-    Follower(layers, plan, options, system_backend()).follow_to_the_end();
+    ControlServer(layers, plan, options, system_backend()).follow_to_the_end();
     return 0;
   }
   Engine engine(layers, plan, options, system_backend());

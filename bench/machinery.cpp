@@ -35,16 +35,16 @@ Profile random_profile(int layers) {
 /// All that the planner does with a profile: the solver, and the simulator's ranking.
 void solve(benchmark::State& state, const Schedule* schedule) {
   const Profile profile = random_profile(static_cast<int>(state.range(0)));
-  Scenario scenario{.schedule = schedule,
-                    .topology = {.stages = static_cast<int>(state.range(1))},
-                    .batch_size = profile.batch_size,
-                    .microbatches = schedule->exact ? 32 : 1};
-  for (int stage = 0; stage < scenario.topology.stages; ++stage) {
-    scenario.seats.push_back(
+  Candidate candidate{.schedule = schedule,
+                      .topology = {.stages = static_cast<int>(state.range(1))},
+                      .batch_size = profile.batch_size,
+                      .microbatches = schedule->exact ? 32 : 1};
+  for (int stage = 0; stage < candidate.topology.stages; ++stage) {
+    candidate.devices.push_back(
         {.kind = stage % 2, .device = stage, .memory_limit = 2e10, .link = {.bandwidth = 1e9}});
   }
   for ([[maybe_unused]] auto turn : state) {
-    if (best_cuts(profile, scenario).empty()) {
+    if (best_cuts(profile, candidate).empty()) {
       state.SkipWithError("nothing fits");
       break;
     }

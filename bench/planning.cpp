@@ -37,7 +37,7 @@ void predict_and_measure(benchmark::State& state, const Config& config) {
     for (int stage = 0; stage < planning.plan.stages(); ++stage) {
       if (const std::optional<double> bytes = study.measured_bytes[stage]) {
         worst =
-            std::max(worst, std::abs(percent_off(planning.forecast.stages[stage].bytes, *bytes)));
+            std::max(worst, std::abs(percent_off(planning.estimate.stages[stage].bytes, *bytes)));
       }
     }
     for (const BalanceStudy::Entry& entry : std::span(study.entries).subspan(1)) {
@@ -57,24 +57,27 @@ void against_all_cuts(benchmark::State& state, Config config) {
   constexpr std::size_t kRivals = 4;
   config.stages = 2;
   const Workload workload(config);
-  const Subject subject = workload.subject();
+  const PlannerContext context = workload.context();
   for ([[maybe_unused]] auto turn : state) {
-    const Planning planning = plan_model(subject, workload.options(), Purpose::plan);
+    const Planning planning = plan_model(context, workload.options(), Purpose::plan);
     const int layers = planning.profile.layer_count();
     std::vector<std::vector<int>> cuts;
     for (int first = 1; first < layers; ++first) {
       cuts.push_back({first, layers - first});
     }
-    std::vector<Lane> all =
-        race(subject, planning, cuts, {.turns = 1, .seconds_a_turn = 0.1, .fewest_steps = 2});
-    std::ranges::sort(all, {}, &Lane::step_seconds);
+    std::vector<CutTimings> all = benchmark_cuts(
+        context, planning, cuts, {.turns = 1, .seconds_a_turn = 0.1, .fewest_steps = 2});
+    std::ranges::sort(all, {}, &CutTimings::step_seconds);
 
     cuts = {planning.plan.balance};
-    std::ranges::transform(std::span(all).first(kRivals), std::back_inserter(cuts), &Lane::balance);
-    const std::vector<Lane> finalists =
-        race(subject, planning, cuts, {.turns = 7, .seconds_a_turn = 0.3});
-    const auto lead = [&](const Lane& lane) { return median(finalists.front().ratios_to(lane)); };
-    const Lane best = std::ranges::max(finalists, {}, lead);
+    std::ranges::transform(std::span(all).first(kRivals), std::back_inserter(cuts),
+                           &CutTimings::balance);
+    const std::vector<CutTimings> finalists =
+        benchmark_cuts(context, planning, cuts, {.turns = 7, .seconds_a_turn = 0.3});
+    const auto lead = [&](const CutTimings& timing) {
+      return median(finalists.front().ratios_to(timing));
+    };
+    const CutTimings best = std::ranges::max(finalists, {}, lead);
     state.counters = {{"cuts", layers - 1},
                       {"planned_cut", planning.plan.balance.front()},
                       {"best_cut", best.balance.front()},
@@ -91,14 +94,15 @@ void predict_efficiency(benchmark::State& state, Config config) {
   const Workload workload(config);
   for ([[maybe_unused]] auto turn : state) {
     const Profile profile =
-        plan_model(workload.subject(), workload.options(), Purpose::report).profile;
+        plan_model(workload.context(), workload.options(), Purpose::report).profile;
     for (const int stages : {4, 8}) {
-      const Forecast forecast = plan_hypothesis(profile, workload.options(stages), {}).forecast;
+      const CostEstimate estimate =
+          plan_from_profile(profile, workload.options(stages), {}).estimate;
       const double slowest =
-          std::ranges::max(forecast.stages, {}, &Forecast::Stage::seconds).seconds;
-      state.counters[fmt::format("efficiency_{}", stages)] = forecast.efficiency();
+          std::ranges::max(estimate.stages, {}, &CostEstimate::Stage::seconds).seconds;
+      state.counters[fmt::format("efficiency_{}", stages)] = estimate.efficiency();
       state.counters[fmt::format("even_{}", stages)] =
-          forecast.efficiency() * forecast.step_seconds / slowest;
+          estimate.efficiency() * estimate.step_seconds / slowest;
     }
   }
 }

@@ -25,7 +25,7 @@ Profile profile_on_the_assumed_gpu() {
       {.model = "resnet152", .batch_size = 2, .devices = {"cpu"}, .resolution = 224});
   Options options = workload.options(1);
   options.threads = 1;
-  Profile profile = plan_model(workload.subject(), options, Purpose::report).profile;
+  Profile profile = plan_model(workload.context(), options, Purpose::report).profile;
 
   DeviceProfile& device = profile.devices.front();
   double measured = 0;
@@ -56,11 +56,11 @@ void predict_scaling(benchmark::State& state, int gpus, int gigabits) {
   const auto predict = [&](const std::string& name, Options options) {
     options.loss = cross_entropy;
     const int batch_size = kRowsEachPass * std::max(options.microbatches, 1);
-    const Plan plan = plan_hypothesis(kProfile, options,
-                                      {.link_latency = kLinkLatency,
-                                       .link_bandwidth = bandwidth,
-                                       .batch_size = batch_size,
-                                       .device_count = gpus})
+    const Plan plan = plan_from_profile(kProfile, options,
+                                        {.link_latency = kLinkLatency,
+                                         .link_bandwidth = bandwidth,
+                                         .batch_size = batch_size,
+                                         .device_count = gpus})
                           .plan;
     state.counters[name] = batch_size / plan.step_seconds / (gpus * kSamplesPerSecond);
     return plan;

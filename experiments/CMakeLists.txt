@@ -60,7 +60,7 @@ millrace_add_library(millrace_experiments
     training/task.cpp
     training/weights_metadata.cpp
   DEPENDS
-    millrace::millrace millrace_datasets millrace_io millrace_models millrace_report
+    millrace::millrace millrace_datasets millrace_models millrace_report
     CLI11::CLI11 yaml-cpp::yaml-cpp millrace_fmt nlohmann_json::nlohmann_json)
 
 millrace_unity(millrace_experiments)

@@ -3,10 +3,10 @@ millrace_add_library(millrace_solver
   SOURCES
     solve/advice.cpp
     solve/calibration.cpp
-    solve/forecast.cpp
-    solve/piece.cpp
+    solve/candidate.cpp
+    solve/chunk_cost.cpp
+    solve/cost_model.cpp
     solve/profile_json.cpp
-    solve/scenario.cpp
     solve/search.cpp
     solve/solver.cpp
     solve/strategies.cpp
@@ -15,23 +15,23 @@ millrace_unity(millrace_solver)
 
 millrace_add_library(millrace_partition
   SOURCES
-    balance.cpp
-    contest.cpp
-    council.cpp
-    hypothesis.cpp
+    measure/context.cpp
+    measure/dry_run.cpp
     measure/footprint.cpp
     measure/layout.cpp
     measure/links.cpp
     measure/pass_timer.cpp
     measure/peak_memory.cpp
     measure/profiler.cpp
-    measure/rehearsal.cpp
     measure/scratch_state.cpp
-    measure/trial.cpp
+    measure/timed_run.cpp
     measure/watched_allocator.cpp
+    autotune.cpp
+    balance.cpp
+    benchmark_cuts.cpp
+    candidates.cpp
+    plan_from_profile.cpp
     planner.cpp
-    race.cpp
-    survey.cpp
-    variants.cpp
+    profile_cluster.cpp
   DEPENDS millrace_solver millrace_runtime)
 millrace_unity(millrace_partition)

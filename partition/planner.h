@@ -2,7 +2,7 @@
 
 #include <millrace/plan.h>
 
-#include "partition/survey.h"
+#include "partition/profile_cluster.h"
 
 namespace millrace {
 
@@ -11,13 +11,13 @@ struct Planning {
   Plan plan{};
   /// Those asked for, without any "auto".
   Options options{};
-  /// Corrected by the rehearsals, if there were any.
+  /// Corrected by the timed runs, if there were any.
   Profile profile{};
-  Scenario scenario{};
-  Forecast forecast{};
+  Candidate candidate{};
+  CostEstimate estimate{};
   /// The step time that the layers' own times alone predict for this plan.
   double profiled_step_seconds = 0;
-  int rehearsals = 0;
+  int timed_runs = 0;
 };
 
 enum class Purpose : std::uint8_t {
@@ -27,11 +27,11 @@ enum class Purpose : std::uint8_t {
   report,
 };
 
-/// What `balance()` does. Across processes, only inside `plan_in_council`.
-Planning plan_model(const Subject& subject, const Options& options, Purpose purpose);
+/// What `balance()` does. Across processes, only inside `plan_across_ranks`.
+Planning plan_model(const PlannerContext& context, const Options& options, Purpose purpose);
 
 /// Hardware that is not here. Every stage has a device of its own.
-struct Hypothesis {
+struct ClusterSpec {
   /// Kinds of the profile, by the device that they were measured on. Neighbours get the same one if
   /// there are too few. Empty: the first.
   std::vector<std::string> devices{};
@@ -45,6 +45,6 @@ struct Hypothesis {
 };
 
 /// Plans from a profile alone, and runs nothing. The plan names no devices.
-Planning plan_hypothesis(const Profile& profile, Options options, const Hypothesis& hypothesis);
+Planning plan_from_profile(const Profile& profile, Options options, const ClusterSpec& cluster);
 
 }  // namespace millrace

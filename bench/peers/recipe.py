@@ -56,10 +56,10 @@ def main() -> None:
         model.train()
         for batch in torch.randperm(len(images)).split(BATCH):
             optimizer.zero_grad()
-            for piece in batch.tensor_split(MICROBATCHES):
-                output = scores(torch.stack([crop_and_flip(image) for image in images[piece]]))
-                loss = nn.functional.cross_entropy(output, labels[piece])
-                torch.autograd.backward(loss * len(piece) / len(batch))
+            for microbatch in batch.tensor_split(MICROBATCHES):
+                output = scores(torch.stack([crop_and_flip(image) for image in images[microbatch]]))
+                loss = nn.functional.cross_entropy(output, labels[microbatch])
+                torch.autograd.backward(loss * len(microbatch) / len(batch))
             optimizer.step()
             rates.step()
         model.eval()

@@ -11,7 +11,7 @@
 #include <utility>
 
 #include "experiments/datasets/text.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

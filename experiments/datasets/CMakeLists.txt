@@ -27,7 +27,7 @@ millrace_add_library(millrace_datasets
     split_names.cpp
     tar.cpp
   DEPENDS
-    millrace_file millrace_fmt
+    millrace_util
     curl::headers leptonica::headers JPEG::JPEG LibArchive::LibArchive libmd::libmd PNG::PNG ZLIB::ZLIB
     ${CMAKE_DL_LIBS})
 

@@ -13,7 +13,7 @@
 #include "experiments/datasets/limits.h"
 #include "experiments/datasets/refusal.h"
 #include "experiments/datasets/tar.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments::datasets {
 namespace {

@@ -18,7 +18,7 @@
 #include "experiments/datasets/mnist.h"
 #include "experiments/datasets/official_files.h"
 #include "experiments/datasets/refusal.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

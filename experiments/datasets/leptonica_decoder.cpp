@@ -16,7 +16,7 @@
 #include "experiments/datasets/image_decoder.h"
 #include "experiments/datasets/limits.h"
 #include "experiments/datasets/refusal.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments::datasets {
 namespace {

@@ -12,7 +12,7 @@
 #include "experiments/datasets/gzip_file.h"
 #include "experiments/datasets/limits.h"
 #include "experiments/datasets/refusal.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments::datasets {
 namespace {

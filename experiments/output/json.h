@@ -7,7 +7,7 @@
 #include <string_view>
 
 #include "experiments/config.h"
-#include "runtime/plan/json_fields.h"
+#include "runtime/util/json_fields.h"
 
 // What the summary.json of every program has in common. NaN and infinity are written as null.
 

@@ -12,7 +12,7 @@
 
 #include "experiments/output/run_folder.h"
 #include "experiments/report/events.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

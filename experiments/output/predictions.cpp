@@ -10,7 +10,7 @@
 
 #include "experiments/output/resumable.h"
 #include "experiments/output/run_folder.h"
-#include "runtime/io/file.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

@@ -7,8 +7,8 @@
 #include "experiments/cli/console.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/report/report.h"
-#include "runtime/io/file.h"
-#include "runtime/trace/trace.h"
+#include "runtime/schedule/trace.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 

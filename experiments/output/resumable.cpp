@@ -8,8 +8,8 @@
 #include "experiments/output/metrics.h"
 #include "experiments/output/run_folder.h"
 #include "experiments/output/summary.h"
-#include "runtime/checkpoint/store.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/checkpoint_store.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

@@ -15,8 +15,8 @@
 #include "experiments/output/resumable.h"
 #include "experiments/output/summary.h"
 #include "experiments/report/events.h"
-#include "runtime/checkpoint/store.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/checkpoint_store.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

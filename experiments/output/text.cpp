@@ -15,14 +15,14 @@
 #include "experiments/datasets/dataset.h"
 #include "experiments/output/groups.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/setup.h"
-#include "runtime/ranks/world.h"
+#include "runtime/comm/world.h"
+#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 namespace {
 
 /// Where a plan's workers are, and their threads.
-Setup setup_of(const Config& config, const Plan& plan) {
+Placement placement_of(const Config& config, const Plan& plan) {
   Options options = rank_options(config);
   options.schedule = "interleaved";  // It takes any plan.
   options.microbatches = plan.replicas;
@@ -30,37 +30,37 @@ Setup setup_of(const Config& config, const Plan& plan) {
   return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend());
 }
 
-std::string describe_processes(const Config& config, const Setup& setup) {
+std::string describe_processes(const Config& config, const Placement& placement) {
   const World* const world = world_of(rank_options(config));
   if (world == nullptr) {
     return "";
   }
   std::set<std::string> hosts;
-  for (const int rank : setup.ranks) {
-    hosts.insert(world->roster()[rank].host);
+  for (const int rank : placement.ranks) {
+    hosts.insert(world->rank_infos()[rank].host);
   }
-  return fmt::format(", in {} of {} processes on {}", setup.processes(), world->size(),
+  return fmt::format(", in {} of {} processes on {}", placement.processes(), world->size(),
                      counted(std::ssize(hosts), "host"));
 }
 
-std::string describe_ranks(const Setup& setup, int stage) {
+std::string describe_ranks(const Placement& placement, int stage) {
   std::set<int> ranks;
-  for (int replica = 0; replica < setup.replicas; ++replica) {
-    ranks.insert(setup.ranks[setup.worker_of(replica, stage)]);
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    ranks.insert(placement.ranks[placement.worker_of(replica, stage)]);
   }
-  return setup.processes() == 1
+  return placement.processes() == 1
              ? ""
              : fmt::format(" of rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
 }
 
-std::string describe_pieces(const Plan& plan, const Setup& setup) {
+std::string describe_pieces(const Plan& plan, const Placement& placement) {
   std::string text;
   std::size_t first = 0;
   for (std::size_t piece = 0; piece < plan.balance.size(); ++piece) {
     const std::size_t stage = piece % plan.stages();
     const std::size_t last = first + plan.balance[piece] - 1;
     text += fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
-                        describe_ranks(setup, static_cast<int>(stage)));
+                        describe_ranks(placement, static_cast<int>(stage)));
     text += first == last
                 ? fmt::format("layer {}", plan.layers.at(first))
                 : fmt::format("layers {} to {}", plan.layers.at(first), plan.layers.at(last));
@@ -72,7 +72,7 @@ std::string describe_pieces(const Plan& plan, const Setup& setup) {
   return text;
 }
 
-std::string subject_of(const Summary& summary) {
+std::string context_of(const Summary& summary) {
   return fmt::format("{} on {}", summary.config.model,
                      dataset_title(summary.dataset, summary.synthetic));
 }
@@ -125,12 +125,12 @@ std::string describe_devices(const Config& config, const Plan& plan) {
     return std::ranges::count(devices, device) == 0;
   });
   std::string text = fmt::format("{}", fmt::join(devices, ", "));
-  const Setup setup = setup_of(config, plan);
+  const Placement placement = placement_of(config, plan);
   if (text != "cpu") {
-    return text + describe_processes(config, setup);
+    return text + describe_processes(config, placement);
   }
-  text += fmt::format(", {} a stage{}", counted(setup.threads_per_cpu_stage, "thread"),
-                      describe_processes(config, setup));
+  text += fmt::format(", {} a stage{}", counted(placement.threads_per_cpu_stage, "thread"),
+                      describe_processes(config, placement));
   if (const SystemInfo system = system_info(); config.devices.empty() && system.gpus == 0) {
     text += fmt::format(" (no GPU: {})", system.why_no_gpus);
   }
@@ -167,9 +167,9 @@ std::string describe_schedule(const Options& options, const Plan& plan, BatchSiz
 }
 
 std::string describe_placement(const Config& config, const Plan& plan) {
-  return fmt::format("devices   {}\ncut       {}{}", describe_devices(config, plan),
-                     fmt::join(plan.balance, ","),
-                     plan.balance.size() > 1 ? describe_pieces(plan, setup_of(config, plan)) : "");
+  return fmt::format(
+      "devices   {}\ncut       {}{}", describe_devices(config, plan), fmt::join(plan.balance, ","),
+      plan.balance.size() > 1 ? describe_pieces(plan, placement_of(config, plan)) : "");
 }
 
 std::string describe_plan(const Config& config, const Options& options, const Plan& plan,
@@ -188,7 +188,7 @@ std::string describe_metrics(const std::string& label, const Metrics& metrics) {
 }
 
 std::string describe_summary(const Summary& summary) {
-  std::string text = fmt::format("{}: {}", subject_of(summary), outcome_of(summary));
+  std::string text = fmt::format("{}: {}", context_of(summary), outcome_of(summary));
   if (const std::optional<double> rate = summary.samples_per_second()) {
     text += fmt::format(" in {:.1f} s, {:.1f} samples/s", summary.train_seconds, *rate);
   }
@@ -218,7 +218,7 @@ void report_graph_obstacles(const std::vector<StageStats>& stages) {
 
 std::string comparison_table(const Comparison& comparison) {
   const Summary& baseline = comparison.runs.front();
-  std::string text = fmt::format("{}, tested on {}\n", subject_of(baseline),
+  std::string text = fmt::format("{}, tested on {}\n", context_of(baseline),
                                  counted(baseline.test_samples, "sample"));
   if (baseline.config.is_study()) {
     return text + study_table(comparison);

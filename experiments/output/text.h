@@ -7,7 +7,7 @@
 #include "experiments/config.h"
 #include "experiments/output/metrics.h"
 #include "experiments/output/summary.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 

@@ -11,8 +11,8 @@
 #include "experiments/output/text.h"
 #include "experiments/programs/programs.h"
 #include "experiments/timing/balance_report.h"
-#include "runtime/engine/intake.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/microbatch.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
@@ -26,7 +26,7 @@ void finish(const Config& config, const BalanceStudy& study, const std::filesyst
 void predict(const Config& config, RunFolder& out) {
   const BalanceStudy study = predict_study(config);
   const std::filesystem::path folder = out.claim(study.planning.profile.model);
-  print_result(describe_hypothesis(config, study) + "\nresults   " + folder.string());
+  print_result(describe_cluster(config, study) + "\nresults   " + folder.string());
   io::write_atomically(folder / kPlanFile, to_json(study.planning.plan));
   finish(config, study, folder);
 }
@@ -48,12 +48,12 @@ void measure(const Config& config, RunFolder& out) {
   io::write_atomically(folder / kPlanFile, to_json(planning.plan));
 
   print_notice("Running the cuts in turns...");
-  RaceRules rules{.keeps_trace = true};
+  BenchmarkOptions rules{.keeps_trace = true};
   rules.seconds_a_turn = config.seconds / rules.turns;
   measure_study(workload, rules, study);
-  if (const std::optional<Lane>& lane = study.ours().measured; lane) {
-    write_timeline(folder, lane->trace,
-                   timeline_events(planning.plan, planning.scenario.microbatches), config.trace);
+  if (const std::optional<CutTimings>& timing = study.ours().measured; timing) {
+    write_timeline(folder, timing->trace,
+                   timeline_events(planning.plan, planning.candidate.microbatches), config.trace);
   }
   finish(config, study, folder);
 }

@@ -19,9 +19,9 @@
 #include "experiments/training/evaluation.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights_metadata.h"
-#include "runtime/io/file.h"
 #include "runtime/model/layer.h"
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

@@ -16,8 +16,8 @@
 #include "experiments/timing/throughput.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/device/cpu_load.h"
-#include "runtime/engine/intake.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/microbatch.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

@@ -5,9 +5,9 @@
 #include <algorithm>
 
 #include "experiments/training/pipeline_options.h"
-#include "partition/council.h"
-#include "runtime/optim/settings.h"
-#include "runtime/ranks/agreement.h"
+#include "partition/measure/context.h"
+#include "runtime/comm/agreement.h"
+#include "runtime/stage/optimizer_settings.h"
 
 namespace millrace::experiments {
 namespace {
@@ -76,10 +76,10 @@ Plan balance_on_all_ranks(const Model& model, const Batch& sample, const Options
   return balance(*model.net, sample, options);
 }
 
-void plan_on_all_ranks(const Model& model, const Subject& subject, const Options& options,
+void plan_on_all_ranks(const Model& model, const PlannerContext& context, const Options& options,
                        c10::function_ref<Plan()> decide) {
   announce(model, options, nullptr);
-  plan_in_council(subject, options, decide);
+  plan_across_ranks(context, options, decide);
 }
 
 Pipeline pipeline_on_all_ranks(const Model& model, const Plan& plan, const Options& options) {

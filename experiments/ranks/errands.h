@@ -6,7 +6,7 @@
 
 #include "experiments/config.h"
 #include "experiments/training/model.h"
-#include "partition/survey.h"
+#include "partition/profile_cluster.h"
 
 // Only rank 0 runs a program: it reads the data and writes the files. Before each collective call
 // of the library it tells the other ranks what to call, and with which model and options.
@@ -15,8 +15,8 @@ namespace millrace::experiments {
 
 // For rank 0, or the only process.
 Plan balance_on_all_ranks(const Model& model, const Batch& sample, const Options& options);
-/// As `plan_in_council`.
-void plan_on_all_ranks(const Model& model, const Subject& subject, const Options& options,
+/// As `plan_across_ranks`.
+void plan_on_all_ranks(const Model& model, const PlannerContext& context, const Options& options,
                        c10::function_ref<Plan()> decide);
 Pipeline pipeline_on_all_ranks(const Model& model, const Plan& plan, const Options& options);
 

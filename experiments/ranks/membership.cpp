@@ -11,9 +11,9 @@
 #include "experiments/cli/process.h"
 #include "experiments/output/json.h"
 #include "experiments/training/model.h"
-#include "runtime/io/file.h"
-#include "runtime/ranks/agreement.h"
+#include "runtime/comm/agreement.h"
 #include "runtime/util/errors.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
@@ -44,9 +44,9 @@ Json flags_to_agree_on(Program program, const Config& config) {
 
 Membership::Membership(World& world, Program program, const Config& config)
     : world_(world), program_(program), signals_(world.new_topic()) {
-  const auto pass_signal_on = [](int /*rank*/, const Letter& letter) {
+  const auto pass_signal_on = [](int /*rank*/, const Packet& packet) {
     if (stop_signal() == 0) {
-      ::kill(::getpid(), letter.text.get<int>());
+      ::kill(::getpid(), packet.text.get<int>());
     }
   };
   if (world.leads()) {

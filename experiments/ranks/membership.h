@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "experiments/cli/flags.h"
-#include "runtime/ranks/world.h"
+#include "runtime/comm/world.h"
 
 namespace millrace::experiments {
 

@@ -58,7 +58,7 @@ std::string stage_table(const BalanceStudy& study) {
                {"measured memory"},
                {"busy", Table::left}});
   for (int stage = 0; stage < study.planning.plan.stages(); ++stage) {
-    const Forecast::Stage& predicted = study.planning.forecast.stages[stage];
+    const CostEstimate::Stage& predicted = study.planning.estimate.stages[stage];
     const std::optional<double> bytes = measured_bytes(study, stage);
     table.add({std::to_string(stage), layers_of_stage(study.planning.plan, stage),
                in_milliseconds(predicted.seconds), in_milliseconds(study.measured_seconds(stage)),
@@ -69,7 +69,7 @@ std::string stage_table(const BalanceStudy& study) {
 }
 
 std::string describe_step(const BalanceStudy& study) {
-  const double predicted = study.planning.forecast.step_seconds;
+  const double predicted = study.planning.estimate.step_seconds;
   const std::optional<double> measured = measured_step(study.ours());
   std::string text = "step        predicted " + in_milliseconds(predicted);
   if (measured) {
@@ -78,14 +78,14 @@ std::string describe_step(const BalanceStudy& study) {
   }
   const char* const source = measured ? "measured" : "predicted";
   text += fmt::format("\nrate        {:.1f} samples/s, {}",
-                      study.planning.scenario.batch_size / study.step_seconds(), source);
+                      study.planning.candidate.batch_size / study.step_seconds(), source);
   text += fmt::format("\nbottleneck  stage {}", study.bottleneck());
   if (study.stage_seconds(study.bottleneck()) < study.step_seconds() / 2) {
     text += " is the busiest, but the step is mostly waiting, for transfers or for other stages";
   }
   text += fmt::format("\nidle        {:.1f}% of the stages' time, {}", 100 * study.idle_share(),
                       source);
-  if (study.planning.scenario.is_crowded()) {
+  if (study.planning.candidate.is_crowded()) {
     text += "\nnote        stages share a core or a GPU, so their times include queueing for it";
   }
   return text;
@@ -97,38 +97,38 @@ std::string strategy_table(const BalanceStudy& study) {
   for (const BalanceStudy::Entry& entry : study.entries) {
     table.add(
         {entry.strategy, fmt::format("{}", fmt::join(entry.balance, ",")),
-         in_milliseconds(entry.forecast.step_seconds), in_milliseconds(measured_step(entry)),
-         entry.forecast.fits ? fmt::format("{:.2f}x", study.slowdown(entry)) : "does not fit"});
+         in_milliseconds(entry.estimate.step_seconds), in_milliseconds(measured_step(entry)),
+         entry.estimate.fits ? fmt::format("{:.2f}x", study.slowdown(entry)) : "does not fit"});
   }
   return table.text();
 }
 
 }  // namespace
 
-std::string describe_hypothesis(const Config& config, const BalanceStudy& study) {
+std::string describe_cluster(const Config& config, const BalanceStudy& study) {
   const Profile& profile = study.planning.profile;
-  const Scenario& scenario = study.planning.scenario;
+  const Candidate& candidate = study.planning.candidate;
   std::vector<std::string> kinds;
-  for (const Seat& seat : scenario.seats) {
-    const DeviceProfile& kind = profile.devices[seat.kind];
+  for (const StageDevice& stage_device : candidate.devices) {
+    const DeviceProfile& kind = profile.devices[stage_device.kind];
     kinds.push_back(
         fmt::format("{}{} with {}", kind.name,
                     kind.device == "cpu" ? ", " + counted(kind.threads, "thread") + "," : "",
-                    describe_bytes(seat.memory_limit)));
+                    describe_bytes(stage_device.memory_limit)));
   }
   kinds.erase(std::unique(kinds.begin(), kinds.end()), kinds.end());
-  const LinkProfile& link = scenario.seats.front().link;
+  const LinkProfile& link = candidate.devices.front().link;
   std::string text = fmt::format(
       "PREDICTION from {}; nothing was run\nmodel     {}, batch {}, {}\n{}\n"
       "devices   one a stage: {}\nlinks     {:.3g} GB/s and {:.3g} us{}",
-      config.profile.string(), profile.model, scenario.batch_size,
+      config.profile.string(), profile.model, candidate.batch_size,
       profile.trains ? "training" : "inference",
-      describe_schedule(study.planning.options, study.planning.plan, {scenario.batch_size}),
+      describe_schedule(study.planning.options, study.planning.plan, {candidate.batch_size}),
       fmt::join(kinds, "; "), link.bandwidth / 1e9, link.latency * 1e6,
       config.link_bandwidth || config.link_latency
           ? ""
           : fmt::format(", as profiled from {} to {}", link.from, link.to));
-  const int rows = (scenario.batch_size + scenario.microbatches - 1) / scenario.microbatches;
+  const int rows = (candidate.batch_size + candidate.microbatches - 1) / candidate.microbatches;
   if (rows != profile.rows) {
     text +=
         fmt::format("\nnote      scaled from the profile's micro-batch of {} samples to one of {}",
@@ -147,17 +147,17 @@ std::string to_json(const Config& config, const BalanceStudy& study) {
   Json json = start_summary("completed");
   json["prediction"] = !study.ours().measured;
   json["model"] = planning.profile.model;
-  json["batch_size"] = planning.scenario.batch_size;
+  json["batch_size"] = planning.candidate.batch_size;
   json["schedule"] = planning.options.schedule;
   json["recompute"] = planning.options.recompute;
-  json["microbatches"] = planning.scenario.microbatches;
+  json["microbatches"] = planning.candidate.microbatches;
   json["advised_microbatches"] =
       planning.plan.advised_microbatches > 0 ? Json(planning.plan.advised_microbatches) : Json();
   json["stages"] = planning.plan.stages();
   json["replicas"] = planning.plan.replicas;
   json["balance"] = planning.plan.balance;
   json["devices"] = planning.plan.devices;
-  json["predicted_step_ms"] = milliseconds_json(planning.forecast.step_seconds);
+  json["predicted_step_ms"] = milliseconds_json(planning.estimate.step_seconds);
   json["measured_step_ms"] = milliseconds_json(measured_step(study.ours()));
   json["bottleneck"] = study.bottleneck();
   json["idle_share"] = study.idle_share();
@@ -165,18 +165,18 @@ std::string to_json(const Config& config, const BalanceStudy& study) {
   for (int stage = 0; stage < planning.plan.stages(); ++stage) {
     const std::optional<double> bytes = measured_bytes(study, stage);
     json["per_stage"].push_back(
-        {{"predicted_step_ms", milliseconds_json(planning.forecast.stages[stage].seconds)},
+        {{"predicted_step_ms", milliseconds_json(planning.estimate.stages[stage].seconds)},
          {"measured_step_ms", milliseconds_json(study.measured_seconds(stage))},
-         {"predicted_bytes", std::llround(planning.forecast.stages[stage].bytes)},
+         {"predicted_bytes", std::llround(planning.estimate.stages[stage].bytes)},
          {"measured_bytes", bytes ? Json(std::llround(*bytes)) : Json()}});
   }
   for (const BalanceStudy::Entry& entry : study.entries) {
     json["strategies"].push_back(
         {{"name", entry.strategy},
          {"balance", entry.balance},
-         {"fits", entry.forecast.fits},
+         {"fits", entry.estimate.fits},
          {"slowdown", study.slowdown(entry)},
-         {"predicted_step_ms", milliseconds_json(entry.forecast.step_seconds)},
+         {"predicted_step_ms", milliseconds_json(entry.estimate.step_seconds)},
          {"measured_step_ms", milliseconds_json(measured_step(entry))}});
   }
   json["options"] = timing_flags_json(config);

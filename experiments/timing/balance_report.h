@@ -9,7 +9,7 @@ namespace millrace::experiments {
 // No text for people ends in a newline.
 
 /// What a prediction is of, and what it assumes.
-std::string describe_hypothesis(const Config& config, const BalanceStudy& study);
+std::string describe_cluster(const Config& config, const BalanceStudy& study);
 /// A row for each stage, the step, and a row for each way to cut.
 std::string balance_tables(const BalanceStudy& study);
 /// The text of summary.json.

@@ -10,8 +10,8 @@
 #include "experiments/training/pipeline_options.h"
 #include "partition/measure/peak_memory.h"
 #include "partition/solve/strategies.h"
-#include "runtime/io/file.h"
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
@@ -27,16 +27,16 @@ BalanceStudy study_of(const std::optional<Plan>& saved, c10::function_ref<Planni
     planning.plan.schedule = saved->schedule;
     planning.plan.recompute = planning.options.recompute;
   }
-  const bool is_given = !planning.scenario.balance.empty() && planning.plan.balance.size() > 1;
+  const bool is_given = !planning.candidate.balance.empty() && planning.plan.balance.size() > 1;
   study.entries.push_back(
-      {is_given ? "given" : "planned", planning.plan.balance, planning.forecast});
-  const Forecaster forecaster(planning.profile, planning.scenario);
-  // What the rehearsals lost to jitter, the other cuts will lose too.
-  const double simulated = forecaster.forecast(planning.plan.balance).step_seconds;
-  const double loss = simulated > 0 ? planning.forecast.step_seconds / simulated : 1;
-  for (const auto& [strategy, balance] : simple_cuts(planning.profile, planning.scenario)) {
-    study.entries.push_back({std::string(strategy), balance, forecaster.forecast(balance)});
-    study.entries.back().forecast.step_seconds *= loss;
+      {is_given ? "given" : "planned", planning.plan.balance, planning.estimate});
+  const CostModel cost_model(planning.profile, planning.candidate);
+  // What the timed runs lost to jitter, the other cuts will lose too.
+  const double simulated = cost_model.estimate(planning.plan.balance).step_seconds;
+  const double loss = simulated > 0 ? planning.estimate.step_seconds / simulated : 1;
+  for (const auto& [strategy, balance] : simple_cuts(planning.profile, planning.candidate)) {
+    study.entries.push_back({std::string(strategy), balance, cost_model.estimate(balance)});
+    study.entries.back().estimate.step_seconds *= loss;
   }
   return study;
 }
@@ -59,17 +59,18 @@ Profile read_profile(const Config& config) {
 }  // namespace
 
 std::optional<double> BalanceStudy::measured_seconds(int stage) const {
-  const std::optional<Lane>& lane = ours().measured;
-  return lane ? std::optional(lane->stage_seconds(stage, planning.plan.stages())) : std::nullopt;
+  const std::optional<CutTimings>& timing = ours().measured;
+  return timing ? std::optional(timing->stage_seconds(stage, planning.plan.stages()))
+                : std::nullopt;
 }
 
 double BalanceStudy::stage_seconds(int stage) const {
-  return measured_seconds(stage).value_or(planning.forecast.stages[stage].seconds);
+  return measured_seconds(stage).value_or(planning.estimate.stages[stage].seconds);
 }
 
 double BalanceStudy::step_seconds() const {
-  const std::optional<Lane>& lane = ours().measured;
-  return lane ? lane->step_seconds() : planning.forecast.step_seconds;
+  const std::optional<CutTimings>& timing = ours().measured;
+  return timing ? timing->step_seconds() : planning.estimate.step_seconds;
 }
 
 int BalanceStudy::bottleneck() const {
@@ -89,45 +90,45 @@ double BalanceStudy::idle_share() const {
 }
 
 double BalanceStudy::slowdown(const Entry& entry) const {
-  const std::optional<Lane>& lane = ours().measured;
-  if (entry.measured && lane) {
-    return median(entry.measured->ratios_to(*lane));
+  const std::optional<CutTimings>& timing = ours().measured;
+  if (entry.measured && timing) {
+    return median(entry.measured->ratios_to(*timing));
   }
-  return entry.forecast.step_seconds / planning.forecast.step_seconds;
+  return entry.estimate.step_seconds / planning.estimate.step_seconds;
 }
 
 BalanceStudy plan_study(const Workload& workload) {
   return study_of(workload.saved_plan(), [&] {
     Planning planning;
-    plan_on_all_ranks(workload.model(), workload.subject(), workload.options(), [&] {
-      planning = plan_model(workload.subject(), workload.options(), Purpose::report);
+    plan_on_all_ranks(workload.model(), workload.context(), workload.options(), [&] {
+      planning = plan_model(workload.context(), workload.options(), Purpose::report);
       return planning.plan;
     });
     return planning;
   });
 }
 
-void measure_study(const Workload& workload, const RaceRules& rules, BalanceStudy& study) {
-  const Subject subject = workload.subject();
+void measure_study(const Workload& workload, const BenchmarkOptions& rules, BalanceStudy& study) {
+  const PlannerContext context = workload.context();
   std::vector<std::vector<int>> cuts;
   for (const BalanceStudy::Entry& entry : study.entries) {
-    if (entry.forecast.fits) {
+    if (entry.estimate.fits) {
       cuts.push_back(entry.balance);
     }
   }
   const Planning& planning = study.planning;
-  std::vector<Lane> lanes;
-  plan_on_all_ranks(workload.model(), subject, planning.options, [&] {
-    lanes = race(subject, planning, cuts, rules);
-    Rehearsal rehearsal(subject.layers, subject.sample, planning.plan, planning.options,
-                        subject.backend);
-    study.measured_bytes = measure_peak_memory(rehearsal, subject.backend);
+  std::vector<CutTimings> timings;
+  plan_on_all_ranks(workload.model(), context, planning.options, [&] {
+    timings = benchmark_cuts(context, planning, cuts, rules);
+    TimedRun timed_run(context.layers, context.sample, planning.plan, planning.options,
+                       context.backend);
+    study.measured_bytes = measure_peak_memory(timed_run, context.backend);
     return planning.plan;
   });
-  auto lane = lanes.begin();
+  auto timing = timings.begin();
   for (BalanceStudy::Entry& entry : study.entries) {
-    if (entry.forecast.fits) {
-      entry.measured = std::move(*lane++);
+    if (entry.estimate.fits) {
+      entry.measured = std::move(*timing++);
     }
   }
 }
@@ -143,13 +144,13 @@ BalanceStudy predict_study(const Config& config) {
     require_same_model(*plan, profile.layer_names(), profile.parameter_counts());
     options = following(*plan, options, config);
   }
-  const Hypothesis hypothesis{
+  const ClusterSpec cluster{
       .devices = config.devices,
       .link_latency = config.link_latency,
       .link_bandwidth = config.link_bandwidth,
       .batch_size = config.given.contains("--batch-size") ? static_cast<int>(config.batch_size) : 0,
       .device_count = config.device_count.value_or(0)};
-  return study_of(plan, [&] { return plan_hypothesis(profile, options, hypothesis); });
+  return study_of(plan, [&] { return plan_from_profile(profile, options, cluster); });
 }
 
 }  // namespace millrace::experiments

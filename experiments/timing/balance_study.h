@@ -5,7 +5,7 @@
 #include <vector>
 
 #include "experiments/timing/workload.h"
-#include "partition/race.h"
+#include "partition/benchmark_cuts.h"
 
 namespace millrace::experiments {
 
@@ -14,9 +14,9 @@ struct BalanceStudy {
   struct Entry {
     std::string strategy{};
     std::vector<int> balance{};
-    Forecast forecast{};
+    CostEstimate estimate{};
     /// Nothing in a prediction, and for a cut that does not fit in memory.
-    std::optional<Lane> measured{};
+    std::optional<CutTimings> measured{};
   };
 
   Planning planning{};
@@ -43,7 +43,7 @@ struct BalanceStudy {
 /// Plans for the devices at hand.
 BalanceStudy plan_study(const Workload& workload);
 /// Races the cuts that fit, and measures the plan's memory.
-void measure_study(const Workload& workload, const RaceRules& rules, BalanceStudy& study);
+void measure_study(const Workload& workload, const BenchmarkOptions& rules, BalanceStudy& study);
 /// Plans from `--profile`.
 BalanceStudy predict_study(const Config& config);
 

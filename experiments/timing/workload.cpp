@@ -14,7 +14,7 @@
 #include "experiments/datasets/dataset.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/model/placement.h"
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
 
 namespace millrace::experiments {
 namespace {

@@ -8,7 +8,7 @@
 
 #include "experiments/config.h"
 #include "experiments/training/model.h"
-#include "partition/survey.h"
+#include "partition/profile_cluster.h"
 
 namespace millrace::experiments {
 
@@ -21,7 +21,7 @@ class Workload {
   [[nodiscard]] const torch::nn::Sequential& net() const { return *model_.net; }
   [[nodiscard]] const Model& model() const { return model_; }
   [[nodiscard]] const Batch& sample() const { return sample_; }
-  [[nodiscard]] Subject subject() const { return {layers_, sample_, system_backend()}; }
+  [[nodiscard]] PlannerContext context() const { return {layers_, sample_, system_backend()}; }
   /// Another target for the sample. A memorised batch would give denormal gradients, which are
   /// slow.
   [[nodiscard]] Value fresh_target() const;

@@ -4,7 +4,7 @@
 
 #include <algorithm>
 
-#include "partition/measure/rehearsal.h"
+#include "partition/measure/timed_run.h"
 #include "runtime/device/cpu_quota.h"
 
 namespace millrace::experiments {
@@ -25,7 +25,7 @@ int fastest_thread_count(const Experiment& experiment, const Job& job) {
     Options options = job.options;
     options.threads = threads;
     options.alone = true;
-    return Rehearsal(layers, sample, job.plan, options, system_backend()).time(steps).step_seconds;
+    return TimedRun(layers, sample, job.plan, options, system_backend()).time(steps).step_seconds;
   };
 
   try {

@@ -17,10 +17,10 @@
 #include "experiments/training/baseline_threads.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
-#include "runtime/checkpoint/store.h"
-#include "runtime/engine/setup.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/checkpoint_store.h"
+#include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

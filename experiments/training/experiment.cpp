@@ -4,7 +4,7 @@
 #include <fmt/ranges.h>
 
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/intake.h"
+#include "runtime/engine/microbatch.h"
 
 namespace millrace::experiments {
 

@@ -8,7 +8,7 @@
 
 #include "experiments/data/stream.h"
 #include "experiments/training/task.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 

@@ -11,10 +11,10 @@
 #include <cmath>
 
 #include "experiments/cli/progress.h"
-#include "runtime/engine/setup.h"
-#include "runtime/io/file.h"
-#include "runtime/plan/cut.h"
-#include "runtime/ranks/world.h"
+#include "runtime/comm/world.h"
+#include "runtime/engine/resolved_options.h"
+#include "runtime/schedule/cut.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
@@ -150,8 +150,8 @@ std::vector<int> pids_on_this_host(const Config& config) {
     return {::getpid()};
   }
   std::vector<int> pids;
-  for (const Member& member : world->roster()) {
-    if (member.host == world->roster()[world->rank()].host) {
+  for (const RankInfo& member : world->rank_infos()) {
+    if (member.host == world->rank_infos()[world->rank()].host) {
       pids.push_back(member.pid);
     }
   }

@@ -6,7 +6,7 @@
 #include <optional>
 
 #include "experiments/config.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 

@@ -17,9 +17,9 @@
 #include "experiments/training/lr_schedule.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/resumption.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/resolved_options.h"
 #include "runtime/model/layer.h"
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
 
 namespace millrace::experiments {
 namespace {
@@ -61,13 +61,13 @@ void require_work_for_all(const Config& config, const Options& options, int laye
   if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
     return;
   }
-  const Setup setup = variants_of(options, {}, layers, system_backend()).front().setup;
-  if (setup.processes() < processes) {
+  const Placement placement = variants_of(options, {}, layers, system_backend()).front().placement;
+  if (placement.processes() < processes) {
     throw InvalidArgument(fmt::format(
         "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
         "With --alone each makes a run of its own",
-        processes, counted(setup.stages(), "stage"),
-        setup.replicas > 1 ? fmt::format(" in {} replicas", setup.replicas) : ""));
+        processes, counted(placement.stages(), "stage"),
+        placement.replicas > 1 ? fmt::format(" in {} replicas", placement.replicas) : ""));
   }
 }
 

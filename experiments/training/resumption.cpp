@@ -9,9 +9,9 @@
 
 #include "experiments/schedules.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/setup.h"
-#include "runtime/io/file.h"
-#include "runtime/optim/settings.h"
+#include "runtime/engine/resolved_options.h"
+#include "runtime/stage/optimizer_settings.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

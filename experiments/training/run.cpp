@@ -17,9 +17,9 @@
 #include "experiments/output/text.h"
 #include "experiments/ranks/errands.h"
 #include "experiments/training/loop.h"
-#include "runtime/engine/setup.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

@@ -9,8 +9,8 @@
 
 #include "experiments/output/json.h"
 #include "experiments/output/run_folder.h"
-#include "runtime/io/file.h"
 #include "runtime/util/crc32c.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {

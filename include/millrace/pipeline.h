@@ -22,7 +22,7 @@ class Sequential;
 namespace millrace {
 
 class Engine;
-class Follower;
+class ControlServer;
 
 /// What the last stage made of one batch. Its tensors are on the CPU and belong to the caller.
 struct Result {
@@ -143,7 +143,7 @@ class Pipeline {
  private:
   // Rank 0 has the one, and each other rank the other.
   std::unique_ptr<Engine> engine_;
-  std::unique_ptr<Follower> follower_;
+  std::unique_ptr<ControlServer> server_;
 };
 
 }  // namespace millrace

@@ -7,21 +7,21 @@
 
 namespace millrace {
 
-/// Where a model is cut and where the pieces run. `balance()` makes one; so can you:
+/// Where a model is cut and where the chunks run. `balance()` makes one; so can you:
 /// `Plan{.balance = {3, 3, 3, 5}}`.
 struct Plan {
-  /// Flattened layers per piece, in order. Piece `i` belongs to stage `i % stages()`.
+  /// Flattened layers per chunk, in order. Chunk `i` belongs to stage `i % stages()`.
   std::vector<int> balance{};
   /// One per stage, replica by replica: "cpu" or "cuda:N". May be empty; `Options::devices`, if
   /// given, wins.
   std::vector<std::string> devices{};
-  /// Pieces per stage; more than 1 only under the `interleaved` schedule.
+  /// Chunks per stage; more than 1 only under the `interleaved` schedule.
   int chunks = 1;
   /// Keep 4-D inputs and weights channels-last. This breaks modules that call `view()`.
   bool channels_last = false;
   /// The flattened layers' names. If given, a model with other layers is refused.
   std::vector<std::string> layers{};
-  /// The predicted time of each piece for one batch. For information; may be empty.
+  /// The predicted time of each chunk for one batch. For information; may be empty.
   std::vector<double> seconds{};
   /// How many parameters each layer has. If given, a model with other counts is refused.
   std::vector<std::int64_t> parameters{};

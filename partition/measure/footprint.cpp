@@ -66,7 +66,7 @@ class Blocks {
   }
 
   /// Autograd saves either a tensor itself, or another one with the same memory.
-  void count_references(const LayerTrial& layer, int sign) {
+  void count_references(const LayerRun& layer, int sign) {
     for (const Tensors* tensors : {&layer.inputs(), &layer.output().tensors}) {
       for (const at::Tensor& tensor : *tensors) {
         const std::size_t aliases = tensor.has_storage() ? tensor.storage().use_count() : 0;
@@ -88,7 +88,7 @@ class Blocks {
 };
 
 /// `saved` says for each input whether an earlier layer has saved it, and then for each output.
-void measure_layer(LayerTrial& layer, Meter& meter, std::vector<bool>& saved, LayerSizes& sizes,
+void measure_layer(LayerRun& layer, Meter& meter, std::vector<bool>& saved, LayerSizes& sizes,
                    LayerCost& cost) {
   Blocks blocks;
   saved.resize(layer.inputs().size());
@@ -133,13 +133,13 @@ void measure_layer(LayerTrial& layer, Meter& meter, std::vector<bool>& saved, La
 
 }  // namespace
 
-void measure_footprints(const Trial& trial, std::span<LayerSizes> sizes,
+void measure_footprints(const DryRun& dry_run, std::span<LayerSizes> sizes,
                         std::span<LayerCost> costs) {
-  const auto meter = std::make_shared<Meter>(trial.memory);
+  const auto meter = std::make_shared<Meter>(dry_run.memory);
   const c10::DebugInfoGuard metering(c10::DebugInfoKind::PROFILER_STATE, meter);
   std::vector<bool> saved;
   std::size_t index = 0;
-  trial.walk([&](LayerTrial& layer) {
+  dry_run.walk([&](LayerRun& layer) {
     measure_layer(layer, *meter, saved, sizes[index], costs[index]);
     ++index;
   });

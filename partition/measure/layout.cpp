@@ -25,12 +25,12 @@ bool agree(const at::Tensor& a, const at::Tensor& b) {
 }
 
 /// Channels-last saves rearranging the activations, but makes rearranging the weights dearer.
-/// This is also the trial of both passes.
-bool activations_matter(const Trial& trial) {
+/// This is also the dry run of both passes.
+bool activations_matter(const DryRun& dry_run) {
   constexpr std::int64_t kMostWeightsPerActivation = 4;
   std::int64_t weights = 0;
   std::int64_t activations = 0;
-  trial.walk([&](LayerTrial& current) {
+  dry_run.walk([&](LayerRun& current) {
     current.forward(/*checks_loss=*/true);
     std::ignore = current.backward(current.seeds());
     const Tensors& outputs = current.output().tensors;
@@ -42,29 +42,30 @@ bool activations_matter(const Trial& trial) {
     }
   });
   // Our kernels read the weights as they lie.
-  return (trial.stream.device().is_cpu() && trial.options.own_kernels && OwnKernels::available()) ||
+  return (dry_run.stream.device().is_cpu() && dry_run.options.own_kernels &&
+          OwnKernels::available()) ||
          weights <= kMostWeightsPerActivation * activations;
 }
 
 }  // namespace
 
-bool suits_channels_last(const Trial& trial) {
+bool suits_channels_last(const DryRun& dry_run) {
   // oneDNN's convolutions are channels-last inside; cuDNN's only on the tensor cores.
   const bool kernels_gain =
-      trial.stream.device().is_cpu() || trial.options.autocast_bfloat16 ||
+      dry_run.stream.device().is_cpu() || dry_run.options.autocast_bfloat16 ||
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV) ==
           at::Float32Precision::TF32;
-  const bool convolves = std::ranges::any_of(trial.layers, [](const Layer& layer) {
+  const bool convolves = std::ranges::any_of(dry_run.layers, [](const Layer& layer) {
     return std::ranges::any_of(layer.parameters, is_float_image, &NamedTensor::tensor);
   });
-  // The trial does not run a user's own update, which may well call `view`.
-  const bool untried = std::holds_alternative<CustomOptimizer>(trial.options.optimizer);
+  // The dry run does not run a user's own update, which may well call `view`.
+  const bool untried = std::holds_alternative<CustomOptimizer>(dry_run.options.optimizer);
   if (!kernels_gain || !convolves || untried) {
     return false;
   }
-  Trial contiguous = trial;
+  DryRun contiguous = dry_run;
   contiguous.channels_last = false;
-  Trial channels_last = trial;
+  DryRun channels_last = dry_run;
   channels_last.channels_last = true;
   try {
     return activations_matter(channels_last) &&

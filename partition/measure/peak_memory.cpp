@@ -13,11 +13,11 @@
 namespace millrace {
 namespace {
 
-double state_bytes(const Blueprint& blueprint, int stage) {
+double state_bytes(const PipelineSpec& spec, int stage) {
   double bytes = 0;
-  for (int chunk = stage; chunk < blueprint.topology.chunks(); chunk += blueprint.topology.stages) {
+  for (int chunk = stage; chunk < spec.topology.chunks(); chunk += spec.topology.stages) {
     std::set<const void*> seen;
-    for (const Layer& layer : blueprint.layers_of(chunk)) {
+    for (const Layer& layer : spec.layers_of(chunk)) {
       for (const auto* tensors : {&layer.parameters, &layer.buffers}) {
         for (const auto& [name, tensor] : *tensors) {
           const bool is_new = seen.insert(tensor.unsafeGetTensorImpl()).second;
@@ -31,11 +31,11 @@ double state_bytes(const Blueprint& blueprint, int stage) {
 
 }  // namespace
 
-std::vector<std::optional<double>> measure_peak_memory(Rehearsal& rehearsal, Backend& backend) {
-  const Blueprint& blueprint = rehearsal.engine().blueprint();
-  const std::vector<at::Device>& devices = blueprint.setup.devices;
-  if (blueprint.setup.processes() > 1) {
-    return std::vector<std::optional<double>>(blueprint.setup.stages());
+std::vector<std::optional<double>> measure_peak_memory(TimedRun& timed_run, Backend& backend) {
+  const PipelineSpec& spec = timed_run.engine().spec();
+  const std::vector<at::Device>& devices = spec.placement.devices;
+  if (spec.placement.processes() > 1) {
+    return std::vector<std::optional<double>>(spec.placement.stages());
   }
   struct Account {
     double held = 0;
@@ -70,22 +70,22 @@ std::vector<std::optional<double>> measure_peak_memory(Rehearsal& rehearsal, Bac
             block.mapped().first->held -= block.mapped().second;
           }
         });
-    for (int step = 0; step <= rehearsal.warm_up() + blueprint.setup.max_in_flight; ++step) {
-      rehearsal.push();
+    for (int step = 0; step <= timed_run.warm_up() + spec.placement.max_in_flight; ++step) {
+      timed_run.push();
       is_pushing = true;
     }
     is_pushing = false;
-    rehearsal.engine().drain();
+    timed_run.engine().drain();
   }
 
-  std::vector<std::optional<double>> peaks(blueprint.setup.stages());
-  for (int stage = 0; stage < blueprint.setup.stages(); ++stage) {
+  std::vector<std::optional<double>> peaks(spec.placement.stages());
+  for (int stage = 0; stage < spec.placement.stages(); ++stage) {
     if (devices[stage].is_cpu()) {
-      peaks[stage] = state_bytes(blueprint, stage) + by_thread[name_of_stage(stage)].peak;
+      peaks[stage] = state_bytes(spec, stage) + by_thread[name_of_stage(stage)].peak;
     } else if (std::ranges::count(devices, devices[stage]) == 1) {
       const std::int64_t more =
           backend.take_peak_bytes(devices[stage]) - held_before[devices[stage].index()];
-      peaks[stage] = state_bytes(blueprint, stage) + static_cast<double>(more);
+      peaks[stage] = state_bytes(spec, stage) + static_cast<double>(more);
     }
   }
   return peaks;

@@ -11,10 +11,10 @@
 
 #include "partition/measure/footprint.h"
 #include "partition/measure/pass_timer.h"
-#include "runtime/engine/intake.h"
-#include "runtime/engine/setup.h"
+#include "runtime/engine/microbatch.h"
+#include "runtime/engine/resolved_options.h"
 #include "runtime/model/run.h"
-#include "runtime/optim/updater.h"
+#include "runtime/stage/updater.h"
 
 namespace millrace {
 namespace {
@@ -27,8 +27,9 @@ constexpr std::array kTimes{&LayerCost::forward,        &LayerCost::backward,
                             &LayerCost::backward_input, &LayerCost::backward_weights,
                             &LayerCost::update,         &LayerCost::copy};
 
-PassTimer timer_for(const Trial& trial) {
-  return {trial.stream, trial.options.cuda_graphs && graph_obstacle_in(trial.options) == nullptr};
+PassTimer timer_for(const DryRun& dry_run) {
+  return {dry_run.stream,
+          dry_run.options.cuda_graphs && graph_obstacle_in(dry_run.options) == nullptr};
 }
 
 /// What each measurement of one layer includes, but a stage pays at most once for all of its own.
@@ -39,11 +40,11 @@ struct Overheads {
   static constexpr double kLongest = 1;
 };
 
-Overheads measure_overheads(const Trial& trial) {
-  const Tensors one{at::ones({1}, trial.memory)};
-  const Grafted nothing = graft({{.places = {0}, .requires_grad = {true}}, one});
+Overheads measure_overheads(const DryRun& dry_run) {
+  const Tensors one{at::ones({1}, dry_run.memory)};
+  const AutogradInput nothing = start_graph({{.places = {0}, .requires_grad = {true}}, one});
   Overheads least;
-  PassTimer timer = timer_for(trial);
+  PassTimer timer = timer_for(dry_run);
   for (int run = 0; run < kMostRuns; ++run) {
     timer.restart();
     least.waiting = std::min(least.waiting, timer.seconds_for([] {}));
@@ -54,13 +55,13 @@ Overheads measure_overheads(const Trial& trial) {
   return least;
 }
 
-void time_update(const Trial& trial, PassTimer& timer, const LayerTrial& layer, Tensors gradients,
+void time_update(const DryRun& dry_run, PassTimer& timer, const LayerRun& layer, Tensors gradients,
                  LayerCost& cost) {
   Tensors weights;
   for (const auto& [name, parameter] : layer.trainable()) {
     weights.push_back(parameter.variable_data().clone());
   }
-  Updater updater({.optimizer = harmless_stand_in(trial.options.optimizer)}, layer.trainable());
+  Updater updater({.optimizer = for_timing(dry_run.options.optimizer)}, layer.trainable());
   const auto update = [&] { updater.step(weights, gradients, 0); };
   update();  // The first one also makes the optimizer's state.
   cost.update = timer.seconds_for(update);
@@ -68,14 +69,14 @@ void time_update(const Trial& trial, PassTimer& timer, const LayerTrial& layer, 
   cost.copy = timer.seconds_for([&] { at::_foreach_copy_(copies, weights); });
 }
 
-std::vector<LayerCost> time_layers(const Trial& trial, PassTimer& timer, bool split_backward) {
-  using Wanted = LayerTrial::Wanted;
+std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool split_backward) {
+  using Wanted = LayerRun::Wanted;
   std::vector<LayerCost> costs;
   timer.restart();
-  trial.walk([&](LayerTrial& layer) {
+  dry_run.walk([&](LayerRun& layer) {
     LayerCost& cost = costs.emplace_back();
     cost.forward = timer.seconds_for([&] { layer.forward(); });
-    if (!trial.options.loss) {
+    if (!dry_run.options.loss) {
       return;
     }
     const Tensors seeds = layer.seeds();
@@ -97,22 +98,22 @@ std::vector<LayerCost> time_layers(const Trial& trial, PassTimer& timer, bool sp
     if (!split_backward) {
       cost.backward_input = cost.backward_weights = cost.backward / 2;
     }
-    time_update(trial, timer, layer, std::move(gradients), cost);
+    time_update(dry_run, timer, layer, std::move(gradients), cost);
   });
   return costs;
 }
 
-std::vector<LayerCost> least_times(const Trial& trial, const Overheads& overheads,
+std::vector<LayerCost> least_times(const DryRun& dry_run, const Overheads& overheads,
                                    bool split_backward, int fewest_runs) {
   using Clock = std::chrono::steady_clock;
-  PassTimer timer = timer_for(trial);
+  PassTimer timer = timer_for(dry_run);
   const Clock::time_point start = Clock::now();
-  std::vector<LayerCost> least = time_layers(trial, timer, split_backward);
+  std::vector<LayerCost> least = time_layers(dry_run, timer, split_backward);
   // On a GPU, the first run may mostly be cuDNN's autotuning.
   const Clock::time_point deadline =
-      (trial.stream.device().is_cpu() ? start : Clock::now()) + kTimeForMoreRuns;
+      (dry_run.stream.device().is_cpu() ? start : Clock::now()) + kTimeForMoreRuns;
   for (int run = 1; run < fewest_runs || (run < kMostRuns && Clock::now() < deadline); ++run) {
-    const std::vector<LayerCost> costs = time_layers(trial, timer, split_backward);
+    const std::vector<LayerCost> costs = time_layers(dry_run, timer, split_backward);
     for (std::size_t i = 0; i < least.size(); ++i) {
       for (double LayerCost::* time : kTimes) {
         least[i].*time = std::min(least[i].*time, costs[i].*time);
@@ -139,18 +140,18 @@ double seconds_of_passes(const std::vector<LayerCost>& costs) {
 }
 
 /// Fits a line through the time of the whole sample, and that of half of it.
-double measure_fixed_share(const Trial& trial, const Overheads& overheads, double whole) {
+double measure_fixed_share(const DryRun& dry_run, const Overheads& overheads, double whole) {
   const auto rows = [](const Batch& batch) {
     return static_cast<double>(batch.input.tensors().front().size(0));
   };
   try {
-    const Batch half = split(trial.sample, 2).front();
-    const double part = rows(half) / rows(trial.sample);
+    const Batch half = split(dry_run.sample, 2).front();
+    const double part = rows(half) / rows(dry_run.sample);
     if (part == 1 || whole <= 0) {
       return 0;
     }
-    const Trial smaller{trial.layers, half,         trial.options,
-                        trial.stream, trial.memory, trial.channels_last};
+    const DryRun smaller{dry_run.layers, half,           dry_run.options,
+                         dry_run.stream, dry_run.memory, dry_run.channels_last};
     const double seconds = seconds_of_passes(least_times(smaller, overheads, false, 2));
     return std::clamp((seconds / whole - part) / (1 - part), 0.0, 1.0);
   } catch (const LayerFailure&) {
@@ -188,14 +189,15 @@ Profile outline_profile(std::span<const Layer> layers, const Options& options) {
   return profile;
 }
 
-DeviceProfile profile_device(const Trial& trial, std::span<LayerSizes> sizes, Extras extras) {
-  const Overheads overheads = measure_overheads(trial);
-  DeviceProfile device{.overhead = std::max(overheads.backward - overheads.waiting, 0.0),
-                       .layers = least_times(trial, overheads, extras.split_backward, kFewestRuns)};
+DeviceProfile profile_device(const DryRun& dry_run, std::span<LayerSizes> sizes, Extras extras) {
+  const Overheads overheads = measure_overheads(dry_run);
+  DeviceProfile device{
+      .overhead = std::max(overheads.backward - overheads.waiting, 0.0),
+      .layers = least_times(dry_run, overheads, extras.split_backward, kFewestRuns)};
   // Only now, so that a library's workspace, made on first use, is not put down to a layer.
-  measure_footprints(trial, sizes, device.layers);
+  measure_footprints(dry_run, sizes, device.layers);
   if (extras.fixed_share) {
-    device.fixed_share = measure_fixed_share(trial, overheads, seconds_of_passes(device.layers));
+    device.fixed_share = measure_fixed_share(dry_run, overheads, seconds_of_passes(device.layers));
   }
   return device;
 }

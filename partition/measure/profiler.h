@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "partition/measure/trial.h"
+#include "partition/measure/dry_run.h"
 #include "partition/solve/profile.h"
 
 namespace millrace {
@@ -22,6 +22,6 @@ struct Extras {
 ///
 /// Noise only ever adds time, so each figure is the least of several runs. A run goes through the
 /// whole model, which spreads a burst of noise over many layers.
-DeviceProfile profile_device(const Trial& trial, std::span<LayerSizes> sizes, Extras extras);
+DeviceProfile profile_device(const DryRun& dry_run, std::span<LayerSizes> sizes, Extras extras);
 
 }  // namespace millrace

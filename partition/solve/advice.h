@@ -9,12 +9,12 @@
 
 namespace millrace {
 
-/// For scenarios that gave no proposal. Throws DoesNotFit, which says by how much and what would
-/// help, or InvalidArgument if the layers do not make enough pieces.
-[[noreturn]] void refuse_scenarios(const Profile& profile, std::span<const Scenario> scenarios);
+/// For candidates that gave no cut. Throws DoesNotFit, which says by how much and what would
+/// help, or InvalidArgument if the layers do not make enough chunks.
+[[noreturn]] void refuse_candidates(const Profile& profile, std::span<const Candidate> candidates);
 
 /// A number of micro-batches with which the cut would be at least 5% faster, or 0.
-int advise_microbatches(const Profile& profile, const Scenario& scenario,
+int advise_microbatches(const Profile& profile, const Candidate& candidate,
                         const std::vector<int>& balance);
 
 /// Such as "1.5 GiB".

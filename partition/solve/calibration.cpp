@@ -5,22 +5,22 @@
 #include <cmath>
 #include <map>
 
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
 
 namespace millrace {
 namespace {
 
-/// A part of a piece's time, and the layers' times that make it up.
+/// A part of a chunk's time, and the layers' times that make it up.
 struct Part {
-  double PieceSeconds::* seconds;
+  double ChunkSeconds::* seconds;
   std::vector<double LayerCost::*> times;
 };
 
 /// Measured over predicted, once for each run.
 struct Ratios {
-  /// Of all pieces together.
+  /// Of all chunks together.
   std::vector<double> common;
-  /// Of one piece, beyond that.
+  /// Of one chunk, beyond that.
   std::vector<double> own;
 
   /// One slow core looks just like one slow stage, so a difference between stages is believed only
@@ -31,10 +31,10 @@ struct Ratios {
   }
 };
 
-double sum_of(const std::vector<PieceSeconds>& pieces, double PieceSeconds::* part) {
+double sum_of(const std::vector<ChunkSeconds>& chunks, double ChunkSeconds::* part) {
   double sum = 0;
-  for (const PieceSeconds& piece : pieces) {
-    sum += piece.*part;
+  for (const ChunkSeconds& chunk : chunks) {
+    sum += chunk.*part;
   }
   return sum;
 }
@@ -48,31 +48,31 @@ double median(std::vector<double> values) {
   return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
 }
 
-Profile calibrate(Profile profile, std::span<const Scenario> scenarios,
-                  std::span<const TimedProposal> runs) {
+Profile calibrate(Profile profile, std::span<const Candidate> candidates,
+                  std::span<const TimedCandidateCut> runs) {
   const std::array parts{
-      Part{&PieceSeconds::forward, {&LayerCost::forward}},
-      Part{&PieceSeconds::backward,
+      Part{&ChunkSeconds::forward, {&LayerCost::forward}},
+      Part{&ChunkSeconds::backward,
            {&LayerCost::backward, &LayerCost::backward_input, &LayerCost::backward_weights}},
-      Part{&PieceSeconds::update, {&LayerCost::update, &LayerCost::copy}}};
+      Part{&ChunkSeconds::update, {&LayerCost::update, &LayerCost::copy}}};
   std::map<std::pair<LayerCost*, const Part*>, Ratios> ratios;
-  for (const auto& [proposal, timing] : runs) {
-    const Scenario& scenario = scenarios[proposal.scenario];
-    if (scenario.is_crowded()) {
+  for (const auto& [cut, timing] : runs) {
+    const Candidate& candidate = candidates[cut.candidate];
+    if (candidate.is_crowded()) {
       continue;
     }
-    const Forecast forecast = Forecaster(profile, scenario).forecast(proposal.balance);
-    const std::vector<int> chunk_of = piece_of_layers(proposal.balance);
+    const CostEstimate estimate = CostModel(profile, candidate).estimate(cut.balance);
+    const std::vector<int> chunk_of = chunk_of_layers(cut.balance);
     for (const Part& part : parts) {
       const double common =
-          ratio(sum_of(timing.pieces, part.seconds), sum_of(forecast.pieces, part.seconds));
+          ratio(sum_of(timing.chunks, part.seconds), sum_of(estimate.chunks, part.seconds));
       for (int layer = 0; layer < profile.layer_count(); ++layer) {
         const int chunk = chunk_of[layer];
         Ratios& seen =
-            ratios[{&profile.devices[scenario.seat_of(chunk).kind].layers[layer], &part}];
+            ratios[{&profile.devices[candidate.device_of(chunk).kind].layers[layer], &part}];
         seen.common.push_back(common);
-        seen.own.push_back(ratio(timing.pieces[chunk].*part.seconds,
-                                 common * forecast.pieces[chunk].*part.seconds));
+        seen.own.push_back(ratio(timing.chunks[chunk].*part.seconds,
+                                 common * estimate.chunks[chunk].*part.seconds));
       }
     }
   }

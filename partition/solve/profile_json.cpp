@@ -1,7 +1,7 @@
 #include <fmt/format.h>
 
 #include "partition/solve/profile.h"
-#include "runtime/plan/json_fields.h"
+#include "runtime/util/json_fields.h"
 
 namespace millrace {
 namespace {

@@ -3,7 +3,7 @@
 #include <string_view>
 #include <vector>
 
-#include "partition/solve/scenario.h"
+#include "partition/solve/candidate.h"
 
 namespace millrace {
 
@@ -13,7 +13,7 @@ struct NamedCut {
 };
 
 /// The cuts that other runtimes make, for comparison: "equal layers", "equal parameters" and
-/// "forward time". Each is the best by its own measure. The scenario must allow some cut.
-std::vector<NamedCut> simple_cuts(const Profile& profile, const Scenario& scenario);
+/// "forward time". Each is the best by its own measure. The candidate must allow some cut.
+std::vector<NamedCut> simple_cuts(const Profile& profile, const Candidate& candidate);
 
 }  // namespace millrace

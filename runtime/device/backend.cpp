@@ -50,23 +50,23 @@ std::unique_ptr<Stream> Backend::current_stream(at::Device device) {
   return std::make_unique<Stream>(device);
 }
 
-std::shared_ptr<Wire> Backend::connect(const std::vector<at::Device>& gpus) {
+std::shared_ptr<Communicator> Backend::connect(const std::vector<at::Device>& gpus) {
   std::vector<int> numbers;
   std::ranges::transform(gpus, std::back_inserter(numbers), &at::Device::index);
-  std::unique_ptr<Wire> wire = wires_->take(numbers);
-  return {(wire ? std::move(wire) : new_wire(numbers)).release(),
-          [pool = wires_, numbers](Wire* used) {
-            if (std::unique_ptr<Wire> own(used); !own->is_aborted()) {
+  std::unique_ptr<Communicator> communicator = communicators_->take(numbers);
+  return {(communicator ? std::move(communicator) : new_communicator(numbers)).release(),
+          [pool = communicators_, numbers](Communicator* used) {
+            if (std::unique_ptr<Communicator> own(used); !own->is_aborted()) {
               pool->put(numbers, std::move(own));
             }
           }};
 }
 
-std::unique_ptr<Wire> Backend::new_wire(const std::vector<int>& /*gpus*/) {
+std::unique_ptr<Communicator> Backend::new_communicator(const std::vector<int>& /*gpus*/) {
   throw std::logic_error("only GPUs are connected by wires");
 }
 
-std::unique_ptr<Circle> Backend::join(const Meeting& /*meeting*/) {
+std::unique_ptr<ProcessGroup> Backend::join(const GroupOptions& /*group_options*/) {
   throw std::logic_error("only GPUs are connected by NCCL");
 }
 

@@ -14,7 +14,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/ranks/circle.h"
+#include "runtime/device/process_group.h"
 #include "runtime/util/pool.h"
 
 // All that the runtime knows of devices. The base classes are the CPU, where work is done when it
@@ -104,10 +104,10 @@ class Stream {
 };
 
 /// NCCL communicators for some GPUs of this process, one each. Only one thread of a pipeline may
-/// use its wires.
-class Wire {
+/// use its communicators.
+class Communicator {
  public:
-  virtual ~Wire() = default;
+  virtual ~Communicator() = default;
 
   /// From the first GPU to the last. Issues the sends and the receives as one group. Each pair is
   /// dense, with equal strides.
@@ -123,22 +123,23 @@ class Wire {
   [[nodiscard]] virtual bool is_aborted() const = 0;
 };
 
-/// A circle of GPUs between two pipelines.
-struct IdleCircle {
-  IdleCircle(std::unique_ptr<Circle> idle, std::int64_t its_signature)
-      : circle(std::move(idle)), signature(its_signature) {}
-  ~IdleCircle() {
-    if (circle) {
-      circle->close();
+/// A process group of GPUs between two pipelines.
+struct IdleProcessGroup {
+  IdleProcessGroup(std::unique_ptr<ProcessGroup> idle, std::int64_t its_signature)
+      : group(std::move(idle)), signature(its_signature) {}
+  ~IdleProcessGroup() {
+    if (group) {
+      group->close();
     }
   }
 
-  std::unique_ptr<Circle> circle;
-  /// Equal on ranks that hold the same circle and have made the same number of transfers over it.
+  std::unique_ptr<ProcessGroup> group;
+  /// Equal on ranks that hold the same process group and have made the same number of transfers
+  /// over it.
   std::int64_t signature;
 };
 /// By this process's GPU, and the ranks.
-using CirclePool = Pool<std::pair<int, std::vector<int>>, IdleCircle>;
+using ProcessGroupPool = Pool<std::pair<int, std::vector<int>>, IdleProcessGroup>;
 
 struct DeviceInfo {
   /// Equal for devices that are equally fast.
@@ -162,12 +163,12 @@ class Backend {
   virtual std::unique_ptr<Stream> new_stream(at::Device device, Purpose purpose);
   /// The stream that the calling thread's own work goes to.
   virtual std::unique_ptr<Stream> current_stream(at::Device device);
-  /// An idle wire between these GPUs, or else a new one, which takes NCCL about a second. The wire
-  /// must be idle again, or aborted, when it is released.
-  std::shared_ptr<Wire> connect(const std::vector<at::Device>& gpus);
+  /// An idle communicator between these GPUs, or else a new one, which takes NCCL about a second.
+  /// The communicator must be idle again, or aborted, when it is released.
+  std::shared_ptr<Communicator> connect(const std::vector<at::Device>& gpus);
   /// Connects a GPU each of several processes.
-  virtual std::unique_ptr<Circle> join(const Meeting& meeting);
-  CirclePool& idle_circles() { return circles_; }
+  virtual std::unique_ptr<ProcessGroup> join(const GroupOptions& group_options);
+  ProcessGroupPool& idle_groups() { return groups_; }
   /// Uninitialised host memory that a GPU can copy to and from without blocking.
   virtual at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format);
   [[nodiscard]] virtual bool is_pinned(const at::Tensor& /*tensor*/) const { return false; }
@@ -183,13 +184,13 @@ class Backend {
   [[nodiscard]] const std::shared_ptr<EventPool>& events() const { return events_; }
 
  private:
-  using WirePool = Pool<std::vector<int>, Wire>;
+  using CommunicatorPool = Pool<std::vector<int>, Communicator>;
 
-  virtual std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus);
+  virtual std::unique_ptr<Communicator> new_communicator(const std::vector<int>& gpus);
 
   std::shared_ptr<EventPool> events_ = std::make_shared<EventPool>();
-  std::shared_ptr<WirePool> wires_ = std::make_shared<WirePool>();
-  CirclePool circles_;
+  std::shared_ptr<CommunicatorPool> communicators_ = std::make_shared<CommunicatorPool>();
+  ProcessGroupPool groups_;
 };
 
 /// Held by a stage that captures. libtorch allows a process one capture at a time; and a capture

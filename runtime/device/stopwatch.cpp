@@ -11,7 +11,7 @@ using Seconds = std::chrono::duration<double>;
 /// A GPU gives intervals in single precision, which resolves a microsecond for about this long.
 constexpr std::chrono::seconds kAnchorLife{8};
 
-// Of each period's pieces, the first are timed. They are consecutive, so as to span whole steps.
+// Of each period's actions, the first are timed. They are consecutive, so as to span whole steps.
 constexpr std::int64_t kSamplePeriod = 1024;
 constexpr std::int64_t kSampleSize = 96;
 
@@ -33,7 +33,7 @@ std::optional<std::int64_t> Stopwatch::sample() {
     return 0;
   }
   const std::lock_guard lock(mutex_);
-  if (pieces_++ % kSamplePeriod < kSampleSize) {
+  if (actions_++ % kSamplePeriod < kSampleSize) {
     return std::exchange(untimed_, 0);
   }
   ++untimed_;
@@ -70,7 +70,7 @@ void Stopwatch::pause() {
     end.start.event->wait();
     count_gap(end);
   }
-  pieces_ = sampled_ = 0;
+  actions_ = sampled_ = 0;
   sampled_seconds_ = 0;
   last_end_.reset();
 }

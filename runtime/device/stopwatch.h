@@ -8,25 +8,25 @@
 #include <string>
 
 #include "runtime/device/backend.h"
-#include "runtime/trace/trace.h"
+#include "runtime/schedule/trace.h"
 
 namespace millrace {
 
-/// Times pieces of one stream's work by its device's clock, and never waits for the device.
+/// Times actions of one stream's work by its device's clock, and never waits for the device.
 /// Any thread may call it.
 ///
 /// A GPU's timed events are expensive, so unless a trace still has room, only a sample of its
-/// pieces is timed. The others are taken to last as long as the sampled ones before them.
+/// actions is timed. The others are taken to last as long as the sampled ones before them.
 class Stopwatch {
  public:
-  /// With a trace, each piece goes onto a new track of it.
+  /// With a trace, each action goes onto a new track of it.
   Stopwatch(Stream& stream, Trace* trace, std::string track);
 
-  /// Calls `work`, which issues that piece.
+  /// Calls `work`, which issues that action.
   void time(const TraceEntry& entry, c10::function_ref<void()> work);
-  /// The time until the next piece does not count as waiting. The stream must be idle.
+  /// The time until the next action does not count as waiting. The stream must be idle.
   void pause();
-  /// Of the pieces that have ended. Those are in the trace afterwards.
+  /// Of the actions that have ended. Those are in the trace afterwards.
   StageStats totals();
 
  private:
@@ -41,13 +41,13 @@ class Stopwatch {
     TraceEntry entry;
     Mark start;
     Mark end;
-    /// The untimed pieces since the previous lap.
+    /// The untimed actions since the previous lap.
     std::int64_t untimed_before = 0;
   };
 
   Mark mark() { return {stream_.record_timed(), Clock::now()}; }
   [[nodiscard]] Clock::time_point time_of(const Mark& mark) const;
-  /// Of the next piece: nothing if it is not to be timed, and else its `untimed_before`.
+  /// Of the next action: nothing if it is not to be timed, and else its `untimed_before`.
   std::optional<std::int64_t> sample();
   /// The time between the previous lap and this one.
   void count_gap(const Lap& lap);
@@ -64,9 +64,9 @@ class Stopwatch {
   std::optional<Clock::time_point> last_end_;
   StageStats totals_;
   /// Since the last pause, and since the last lap.
-  std::int64_t pieces_ = 0;
+  std::int64_t actions_ = 0;
   std::int64_t untimed_ = 0;
-  /// The laps since the last untimed piece, and their time.
+  /// The laps since the last untimed action, and their time.
   std::int64_t sampled_ = 0;
   double sampled_seconds_ = 0;
 };

@@ -2,9 +2,9 @@
 
 #include <torch/version.h>
 
+#include "runtime/comm/launch.h"
 #include "runtime/device/backend.h"
 #include "runtime/device/cpu_quota.h"
-#include "runtime/ranks/launch.h"
 
 namespace millrace {
 

@@ -7,10 +7,10 @@
 #include <optional>
 #include <string>
 
-#include "runtime/engine/learner.h"
-#include "runtime/engine/outlet.h"
-#include "runtime/engine/replay.h"
+#include "runtime/engine/output_gatherer.h"
 #include "runtime/model/loss_checks.h"
+#include "runtime/stage/graphed_pass.h"
+#include "runtime/stage/stage_optimizer.h"
 
 namespace millrace {
 
@@ -20,8 +20,8 @@ namespace millrace {
 /// the caller's thread may.
 class Chunk {
  public:
-  Chunk(const Blueprint& blueprint, int replica, int index, at::Device memory, Stream& stream,
-        Outlet* outlet);
+  Chunk(const PipelineSpec& spec, int replica, int index, at::Device memory, Stream& stream,
+        OutputGatherer* gatherer);
   Chunk(const Chunk&) = delete;
   Chunk& operator=(const Chunk&) = delete;
 
@@ -40,7 +40,7 @@ class Chunk {
   [[nodiscard]] int index() const { return index_; }
   [[nodiscard]] at::Device device() const { return stream_.device(); }
   [[nodiscard]] const ChunkState& state() const { return state_; }
-  Learner& learner() { return learner_; }
+  StageOptimizer& optimizer() { return optimizer_; }
 
   // For the sum over the replicas.
   /// The indices of the parameters that are not frozen.
@@ -60,12 +60,12 @@ class Chunk {
   /// A micro-batch between its forward and its backward pass.
   struct Stash {
     JobPtr job;
-    Versions::Version version;
+    WeightStash::Version version;
     Value target{};
     /// Missing if the forward pass is to be run again, on `input`.
     std::shared_ptr<Tape> tape{};
     /// If the forward pass came from a graph. The tape is then this one's.
-    std::shared_ptr<Replay> replay{};
+    std::shared_ptr<GraphedPass> replay{};
     Packed input{};
     /// As the backward pass must see them; empty if the live ones will do.
     Tensors buffers{};
@@ -89,7 +89,7 @@ class Chunk {
   Messages clip(const Action& action, const Messages& in);
   Messages update(const Action& action);
 
-  [[nodiscard]] DrawKey key_for(const Work& work, const Job& job, int layer) const;
+  [[nodiscard]] RngKey key_for(const Work& work, const Job& job, int layer) const;
   Tape run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
                   Outcome& outcome);
   /// Adds the loss and the metric of `outcome.output`.
@@ -117,34 +117,34 @@ class Chunk {
   void drop_graphs();
   /// The modules' modes, and libtorch's choices of precision: all is frozen into a graph.
   [[nodiscard]] std::vector<bool> graph_modes() const;
-  Outcome replay_forward(Replay& replay, const Work& work, const Job& job, const Messages& in);
+  Outcome replay_forward(GraphedPass& replay, const Work& work, const Job& job, const Messages& in);
   /// One that is free and suits the micro-batch, or null.
-  std::shared_ptr<Replay> replay_for(const Work& work, const Job& job, const Messages& in,
-                                     const void* version);
+  std::shared_ptr<GraphedPass> pass_for(const Work& work, const Job& job, const Messages& in,
+                                        const void* version);
   void note_obstacle(const std::string& obstacle);
 
   /// Among those of the whole batch.
   [[nodiscard]] int microbatch_of(const Work& work, const Job& job) const {
-    return job.agenda->portions[replica_].first + work.microbatch;
+    return job.step_program->replica_programs[replica_].first + work.microbatch;
   }
-  [[nodiscard]] bool is_last() const { return blueprint_.topology.is_last(index_); }
+  [[nodiscard]] bool is_last() const { return spec_.topology.is_last(index_); }
   [[nodiscard]] Packed target_in(const Messages& in) const {
     return is_last() ? in.back().packed() : Packed();
   }
-  [[nodiscard]] bool skips() const { return blueprint_.options.on_nonfinite == OnNonFinite::skip; }
+  [[nodiscard]] bool skips() const { return spec_.options.on_nonfinite == OnNonFinite::skip; }
   [[nodiscard]] bool is_on_cpu() const { return stream_.device().is_cpu(); }
-  [[nodiscard]] bool is_exact() const { return blueprint_.setup.schedule->exact; }
+  [[nodiscard]] bool is_exact() const { return spec_.placement.schedule->exact; }
 
-  const Blueprint& blueprint_;
+  const PipelineSpec& spec_;
   int replica_;
   int index_;
   int first_layer_;
   std::span<const Layer> layers_;
   at::Device memory_;
   Stream& stream_;
-  Outlet* outlet_;
+  OutputGatherer* gatherer_;
   ChunkState state_;
-  Learner learner_;
+  StageOptimizer optimizer_;
   /// Whether another replica runs the same modules.
   bool has_twin_here_;
   Modes modes_;
@@ -164,7 +164,7 @@ class Chunk {
   std::optional<Sample> sample_;
   std::vector<bool> graph_modes_;
   GraphGenerators generators_;
-  std::vector<std::shared_ptr<Replay>> replays_;
+  std::vector<std::shared_ptr<GraphedPass>> passes_;
   std::atomic<std::int64_t> captures_ = 0;
   std::atomic<std::int64_t> replayed_passes_ = 0;
   mutable std::mutex obstacle_mutex_;

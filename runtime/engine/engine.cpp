@@ -2,13 +2,15 @@
 
 #include <millrace/error.h>
 
+#include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
+#include <fmt/ranges.h>
 
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/engine/intake.h"
-#include "runtime/remote/followers.h"
+#include "runtime/engine/control_client.h"
+#include "runtime/engine/microbatch.h"
 
 namespace millrace {
 namespace {
@@ -35,21 +37,60 @@ bool has_buffers(std::span<const Layer> layers) {
   return std::ranges::any_of(layers, [](const Layer& layer) { return !layer.buffers.empty(); });
 }
 
+void require_finite(const TensorMap& tensors, const std::set<std::string>& may_be_infinite) {
+  for (const auto& [name, tensor] : tensors) {
+    if (may_be_infinite.contains(name) ? tensor.isnan().any().item<bool>()
+                                       : !all_finite({&tensor, 1})) {
+      throw NonFiniteState(fmt::format("'{}' is not finite, so nothing was saved", name));
+    }
+  }
+}
+
+std::string kind_of(const at::Tensor& tensor) {
+  return fmt::format("{} [{}]", c10::toString(tensor.scalar_type()),
+                     fmt::join(tensor.sizes(), ", "));
+}
+
+void require_same_tensors(std::span<const Layer> layers, TensorMap saved) {
+  const auto require = [&](const NamedTensor& own, bool may_grow) {
+    const auto found = saved.extract(own.name);
+    if (!found) {
+      throw InvalidArgument(fmt::format("it lacks the model's '{}'", own.name));
+    }
+    const at::Tensor& theirs = found.mapped();
+    if (theirs.scalar_type() != own.tensor.scalar_type() ||
+        (!may_grow && theirs.sizes() != own.tensor.sizes())) {
+      throw InvalidArgument(fmt::format("its '{}' is {}, but the model's is {}", own.name,
+                                        kind_of(theirs), kind_of(own.tensor)));
+    }
+  };
+  for (const Layer& layer : layers) {
+    for (const NamedTensor& parameter : layer.parameters) {
+      require(parameter, /*may_grow=*/false);
+    }
+    for (const NamedTensor& buffer : layer.buffers) {
+      require(buffer, /*may_grow=*/true);
+    }
+  }
+  if (!saved.empty()) {
+    throw InvalidArgument(fmt::format("the model lacks its '{}'", saved.begin()->first));
+  }
+}
+
 }  // namespace
 
 Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& options,
                Backend& backend)
-    : liaison_(Liaison::open(options)),
-      blueprint_(agreed_blueprint(liaison_.get(), std::move(layers), plan, options, backend)),
-      infinite_at_first_(non_finite_buffers(blueprint_.layers)),
-      ledger_(blueprint_.setup.max_in_flight),
-      collector_(options.on_nonfinite, ledger_),
-      crew_(blueprint_, backend, ledger_, liaison_.get(),
-            [this](const Job& job, int replica, Tensors part) {
-              collector_.add(job.serial, replica, std::move(part));
-            }),
-      followers_(liaison_ ? std::make_unique<Followers>(blueprint_, *liaison_, collector_)
-                          : nullptr),
+    : channel_(ControlChannel::open(options)),
+      spec_(agreed_spec(channel_.get(), std::move(layers), plan, options, backend)),
+      infinite_at_first_(non_finite_buffers(spec_.layers)),
+      tracker_(spec_.placement.max_in_flight),
+      merger_(options.on_nonfinite, tracker_),
+      worker_group_(spec_, backend, tracker_, channel_.get(),
+                    [this](const Job& job, int replica, Tensors part) {
+                      merger_.add(job.serial, replica, std::move(part));
+                    }),
+      client_(channel_ ? std::make_unique<ControlClient>(spec_, *channel_, merger_) : nullptr),
       lr_(learning_rate(options.optimizer)),
       seed_(options.seed) {
   // The layers move now, but stay the user's until the first push.
@@ -57,11 +98,11 @@ Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& optio
     take_net();
     give_net_back();
   } catch (...) {
-    crew_.fail(std::current_exception());
+    worker_group_.fail(std::current_exception());
     throw;
   }
-  if (followers_) {
-    followers_->conclude("Pipeline", {});
+  if (client_) {
+    client_->conclude("Pipeline", {});
   }
 }
 
@@ -69,18 +110,18 @@ Engine::~Engine() = default;
 
 std::int64_t Engine::push(const Value& input, const Value& target) {
   const std::lock_guard turn(turn_);
-  ledger_.wait_for_room();
+  tracker_.wait_for_room();
   return submit_push({input, target});
 }
 
 std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& target) {
   const std::unique_lock turn(turn_, std::try_to_lock);
-  ledger_.throw_if_failed();
-  if (!turn || !ledger_.has_room()) {
+  tracker_.throw_if_failed();
+  if (!turn || !tracker_.has_room()) {
     return std::nullopt;
   }
-  if (crew_.must_idle_for(kind_of_push({input, target}) == Job::Kind::predict) &&
-      !ledger_.is_idle()) {
+  if (worker_group_.must_idle_for(kind_of_push({input, target}) == Job::Kind::predict) &&
+      !tracker_.is_idle()) {
     return std::nullopt;
   }
   return submit_push({input, target});
@@ -88,11 +129,11 @@ std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& ta
 
 bool Engine::label(std::int64_t index, const Value& target) {
   const std::lock_guard turn(turn_);
-  ledger_.wait_for_room();
-  if (blueprint_.options.max_unlabelled == 0) {
+  tracker_.wait_for_room();
+  if (spec_.options.max_unlabelled == 0) {
     throw InvalidArgument("no push waits for a label; set Options::max_unlabelled");
   }
-  if (const std::int64_t pushed = ledger_.stats().pushed; index < 0 || index >= pushed) {
+  if (const std::int64_t pushed = tracker_.stats().pushed; index < 0 || index >= pushed) {
     throw InvalidArgument(
         fmt::format("there is no push {} to label; {} have been made", index, pushed));
   }
@@ -108,7 +149,7 @@ bool Engine::label(std::int64_t index, const Value& target) {
   job->kind = Job::Kind::label;
   job->call = {.kind = Call::Kind::label, .labelled = waiting->second.batch};
   job->index = index;
-  job->wants_result = blueprint_.options.keep_results;
+  job->wants_result = spec_.options.keep_results;
   set_step(*job);
   submit_batch(job, {.microbatches = {{{}, target}}, .shares = {1}, .has_loss = true});
   unlabelled_.erase(waiting);
@@ -121,33 +162,33 @@ void Engine::drain() {
 }
 
 void Engine::finish_stream() {
-  ledger_.throw_if_failed();
-  if (!crew_.has_net()) {
+  tracker_.throw_if_failed();
+  if (!worker_group_.has_net()) {
     return;
   }
   const auto job = std::make_shared<Job>();
   job->kind = Job::Kind::drain;
   job->call.kind = Call::Kind::drain;
   job->first_batch = first_batch_.value_or(0);
-  job->agenda = crew_.agenda_for(job->call);
+  job->step_program = worker_group_.step_program_for(job->call);
   first_batch_.reset();
   unlabelled_.clear();
   submit(job, {});
   give_net_back();
   buffers_differ_ = false;
-  if (followers_) {
-    TensorMap weights = followers_->copy_weights();
-    crew_.overwrite_weights(weights);
-    if (blueprint_.setup.replicas > 1) {
-      weights.merge(crew_.copy_weights(/*of_all_layers=*/false));
+  if (client_) {
+    TensorMap weights = client_->copy_weights();
+    worker_group_.overwrite_weights(weights);
+    if (spec_.placement.replicas > 1) {
+      weights.merge(worker_group_.copy_weights(/*of_all_layers=*/false));
     }
-    followers_->remember(weights);
+    client_->remember(weights);
   }
 }
 
 std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
   const std::lock_guard turn(turn_);
-  ledger_.throw_if_failed();
+  tracker_.throw_if_failed();
   std::vector<Prepared> prepared;
   prepared.reserve(batches.size());
   for (const Batch& batch : batches) {
@@ -156,16 +197,16 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 
   // All replicas are to score the first one's model. Where that would take a real drain, the first
   // one works alone.
-  if (buffers_differ_ && blueprint_.setup.schedule->exact) {
+  if (buffers_differ_ && spec_.placement.schedule->exact) {
     finish_stream();
   }
-  const bool had_net = crew_.has_net();
+  const bool had_net = worker_group_.has_net();
   const auto finish = [&] {
-    ledger_.wait_until_idle();
-    if (crew_.has_net() && !had_net) {
+    tracker_.wait_until_idle();
+    if (worker_group_.has_net() && !had_net) {
       give_net_back();
     }
-    return ledger_.take_evaluations();
+    return tracker_.take_evaluations();
   };
   try {
     for (std::int64_t index = 0; index < std::ssize(prepared); ++index) {
@@ -175,7 +216,7 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
       job->index = index;
       job->step = -1 - index;
       job->wants_result = true;
-      ledger_.wait_for_room();
+      tracker_.wait_for_room();
       submit_batch(job, prepared[index]);
     }
   } catch (...) {
@@ -188,39 +229,39 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 
 std::map<std::string, at::Tensor> Engine::weights() {
   const std::lock_guard turn(turn_);
-  ledger_.throw_if_failed();
-  if (!crew_.has_net()) {
-    return crew_.copy_weights(/*of_all_layers=*/true);
+  tracker_.throw_if_failed();
+  if (!worker_group_.has_net()) {
+    return worker_group_.copy_weights(/*of_all_layers=*/true);
   }
   settle();
-  TensorMap weights = crew_.copy_weights(/*of_all_layers=*/false);
-  if (followers_) {
-    weights.merge(followers_->copy_weights());
+  TensorMap weights = worker_group_.copy_weights(/*of_all_layers=*/false);
+  if (client_) {
+    weights.merge(client_->copy_weights());
   }
   return weights;
 }
 
 void Engine::set_lr(double lr) {
   const std::lock_guard turn(turn_);
-  ledger_.throw_if_failed();
+  tracker_.throw_if_failed();
   require_rate(lr, "the learning rate");
   lr_ = lr;
 }
 
 Stats Engine::stats() {
-  Stats stats = ledger_.stats();
-  stats.stages.resize(blueprint_.setup.stages());
-  crew_.add_times(stats.stages);
-  if (followers_) {
-    followers_->add_times(stats.stages);
+  Stats stats = tracker_.stats();
+  stats.stages.resize(spec_.placement.stages());
+  worker_group_.add_times(stats.stages);
+  if (client_) {
+    client_->add_times(stats.stages);
   }
   return stats;
 }
 
-const Trace& Engine::trace() { return require_trace(crew_.trace()); }
+const Trace& Engine::trace() { return require_trace(worker_group_.trace()); }
 
 bool Engine::has_loss(const Batch& batch) const {
-  const Loss& loss = blueprint_.options.loss;
+  const Loss& loss = spec_.options.loss;
   return loss && (!loss.needs_target() || !batch.target.empty());
 }
 
@@ -228,19 +269,19 @@ Job::Kind Engine::kind_of_push(const Batch& batch) const {
   if (has_loss(batch)) {
     return Job::Kind::train;
   }
-  return blueprint_.options.max_unlabelled > 0 ? Job::Kind::unlabelled : Job::Kind::predict;
+  return spec_.options.max_unlabelled > 0 ? Job::Kind::unlabelled : Job::Kind::predict;
 }
 
 Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
-  const Options& options = blueprint_.options;
-  const Setup& setup = blueprint_.setup;
+  const Options& options = spec_.options;
+  const Placement& placement = spec_.placement;
   if (!options.loss && !batch.target.empty()) {
     throw InvalidArgument("the batch has a target, but there is no loss; set Options::loss");
   }
   const int microbatches =
       kind == Job::Kind::train
-          ? microbatches_for(options, setup.stages(), setup.replicas, size_to_split(batch))
-          : microbatches_to_infer(options, setup.replicas);
+          ? microbatches_for(options, placement.stages(), placement.replicas, size_to_split(batch))
+          : microbatches_to_infer(options, placement.replicas);
   Prepared prepared{split(batch, kind == Job::Kind::unlabelled ? 1 : microbatches)};
   prepared.shares = loss_shares(prepared.microbatches, options.loss);
   prepared.has_loss = has_loss(batch);
@@ -248,8 +289,8 @@ Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
 }
 
 void Engine::set_step(Job& job) const {
-  const Options& options = blueprint_.options;
-  job.step = ledger_.stats().steps;
+  const Options& options = spec_.options;
+  job.step = tracker_.stats().steps;
   const double factor = options.lr_schedule ? options.lr_schedule(job.step) : 1;
   require_rate(factor, "the factor from lr_schedule");
   job.lr = lr_ * factor;
@@ -259,8 +300,8 @@ std::int64_t Engine::submit_push(const Batch& batch) {
   const auto job = std::make_shared<Job>();
   job->kind = kind_of_push(batch);
   const Prepared prepared = prepare(batch, job->kind);
-  job->index = ledger_.stats().pushed;
-  job->wants_result = blueprint_.options.keep_results;
+  job->index = tracker_.stats().pushed;
+  job->wants_result = spec_.options.keep_results;
   if (job->kind == Job::Kind::train) {
     job->call.kind = Call::Kind::train;
     set_step(*job);
@@ -271,7 +312,7 @@ std::int64_t Engine::submit_push(const Batch& batch) {
   submit_batch(job, prepared);
 
   if (job->kind == Job::Kind::unlabelled) {
-    if (job->agenda->portions.front().history.expired()) {
+    if (job->step_program->replica_programs.front().history.expired()) {
       unlabelled_.erase(unlabelled_.begin());
     }
     unlabelled_[job->index] = {job->batch, batch.input.tensors().front().size(0)};
@@ -280,8 +321,8 @@ std::int64_t Engine::submit_push(const Batch& batch) {
 }
 
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
-  const Setup& setup = blueprint_.setup;
-  const Options& options = blueprint_.options;
+  const Placement& placement = spec_.placement;
+  const Options& options = spec_.options;
   const bool trains = job->call.kind != Call::Kind::infer;
   job->seed = seed_;
   job->has_loss = batch.has_loss;
@@ -290,45 +331,47 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
   job->shares = batch.shares;
   job->call.microbatches = static_cast<int>(batch.microbatches.size());
   job->call.first_replica_only = !trains && buffers_differ_;
-  job->agenda = crew_.agenda_for(job->call);
-  job->batch = trains ? job->agenda->portions.front().history.batch() : 0;
+  job->step_program = worker_group_.step_program_for(job->call);
+  job->batch = trains ? job->step_program->replica_programs.front().history.batch() : 0;
   job->first_batch = job->updates() ? job->step : job->index;
 
   // All that can fail comes before the first message is posted.
-  std::vector<Admitted> admitted;
-  admitted.reserve(batch.microbatches.size());
-  for (int replica = 0; replica < setup.replicas; ++replica) {
-    const Portion& portion = job->agenda->portions[replica];
-    for (const Batch& each : std::span(batch.microbatches).subspan(portion.first, portion.count)) {
-      admitted.push_back(
-          {crew_.admit(each.input, replica, 0, blueprint_.plan.channels_last),
-           crew_.admit(each.target, replica, setup.chunks() - 1, /*channels_last=*/false)});
+  std::vector<DeviceBatch> on_devices;
+  on_devices.reserve(batch.microbatches.size());
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    const ReplicaProgram& replica_program = job->step_program->replica_programs[replica];
+    for (const Batch& each :
+         std::span(batch.microbatches).subspan(replica_program.first, replica_program.count)) {
+      on_devices.push_back(
+          {worker_group_.to_device(each.input, replica, 0, spec_.plan.channels_last),
+           worker_group_.to_device(each.target, replica, placement.chunks() - 1,
+                                   /*channels_last=*/false)});
     }
   }
   take_net();
   // A pipeline that trains has graphs only for that.
-  if (options.cuda_graphs && !std::ranges::all_of(setup.devices, &at::Device::is_cpu) &&
+  if (options.cuda_graphs && !std::ranges::all_of(placement.devices, &at::Device::is_cpu) &&
       job->kind == (options.loss ? Job::Kind::train : Job::Kind::predict) &&
       !std::exchange(has_captured_, true)) {
-    submit_capture(*job, admitted);
+    submit_capture(*job, on_devices);
   }
   if (trains && !first_batch_) {
     first_batch_ = job->first_batch;
     microbatches_ = job->call.microbatches;
   }
-  if (trains && !setup.schedule->exact) {
+  if (trains && !placement.schedule->exact) {
     job->first_batch = *first_batch_;
   }
   buffers_differ_ =
-      buffers_differ_ || (trains && setup.replicas > 1 && has_buffers(blueprint_.layers));
-  submit(job, std::move(admitted));
+      buffers_differ_ || (trains && placement.replicas > 1 && has_buffers(spec_.layers));
+  submit(job, std::move(on_devices));
 }
 
-void Engine::submit_capture(const Job& first, const std::vector<Admitted>& microbatches) {
-  std::vector<Admitted> samples;
-  for (const Portion& portion : first.agenda->portions) {
-    if (portion.count > 0) {
-      samples.push_back(microbatches[portion.first]);
+void Engine::submit_capture(const Job& first, const std::vector<DeviceBatch>& microbatches) {
+  std::vector<DeviceBatch> samples;
+  for (const ReplicaProgram& replica_program : first.step_program->replica_programs) {
+    if (replica_program.count > 0) {
+      samples.push_back(microbatches[replica_program.first]);
     }
   }
   const auto job = std::make_shared<Job>();
@@ -337,49 +380,117 @@ void Engine::submit_capture(const Job& first, const std::vector<Admitted>& micro
   // They tell the chunks how many micro-batches to expect, and that each has a loss.
   job->shares.assign(microbatches.size(), 1 / static_cast<double>(microbatches.size()));
   job->call = {.kind = Call::Kind::infer, .microbatches = static_cast<int>(samples.size())};
-  job->agenda = crew_.agenda_for(job->call);
+  job->step_program = worker_group_.step_program_for(job->call);
   submit(job, std::move(samples));
 }
 
-void Engine::submit(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches) {
+void Engine::submit(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> microbatches) {
   job->serial = jobs_++;
   if (job->has_result()) {
     ++job->unfinished;
-    collector_.expect(job);
+    merger_.expect(job);
   }
-  // The others hear of it only once the ledger has, since their results may come at once.
-  const std::vector<Admitted> for_others = followers_ ? microbatches : std::vector<Admitted>();
-  crew_.start(job, std::move(microbatches));
-  if (followers_) {
-    followers_->start(*job, for_others);
+  // The others hear of it only once the job tracker has, since their results may come at once.
+  const std::vector<DeviceBatch> for_others = client_ ? microbatches : std::vector<DeviceBatch>();
+  worker_group_.start(job, std::move(microbatches));
+  if (client_) {
+    client_->start(*job, for_others);
   }
 }
 
 void Engine::take_net() {
-  if (crew_.has_net()) {
+  if (worker_group_.has_net()) {
     return;
   }
   // The user may have unfrozen a tied weight since.
-  require_whole(find_bonds(blueprint_.layers, blueprint_.setup.trained_by), plan().balance);
-  crew_.take_net();
-  if (followers_) {
-    followers_->take_net();
+  require_whole(find_no_cut_ranges(spec_.layers, spec_.placement.trained_by), plan().balance);
+  worker_group_.take_net();
+  if (client_) {
+    client_->take_net();
   }
 }
 
 void Engine::settle() {
-  crew_.settle();
-  if (followers_) {
-    followers_->settle(/*give_net_back=*/false, ledger_.stats(), crew_.trace());
+  worker_group_.settle();
+  if (client_) {
+    client_->settle(/*give_net_back=*/false, tracker_.stats(), worker_group_.trace());
   }
 }
 
 void Engine::give_net_back() {
-  crew_.settle();
-  crew_.give_net_back();
+  worker_group_.settle();
+  worker_group_.give_net_back();
   has_captured_ = false;
-  if (followers_) {
-    followers_->settle(/*give_net_back=*/true, ledger_.stats(), crew_.trace());
+  if (client_) {
+    client_->settle(/*give_net_back=*/true, tracker_.stats(), worker_group_.trace());
+  }
+}
+
+void Engine::save(const std::filesystem::path& folder, const std::string& notes,
+                  const std::map<std::string, std::string>& metadata) {
+  const std::lock_guard turn(turn_);
+  finish_stream();
+  const Topology& topology = spec_.topology;
+  OnlineRule online = spec_.options.online;
+  online.delay_per_stage =
+      online_delay_per_stage(topology, (microbatches_ + topology.replicas - 1) / topology.replicas);
+  Snapshot snapshot{
+      .about = {.plan = plan(), .online = online, .notes = notes, .microbatches = microbatches_},
+      .counters = tracker_.stats(),
+      .seed = seed_,
+      .lr = lr_,
+      .optimizer = name_of(spec_.options.optimizer),
+      .weights = worker_group_.copy_weights(/*of_all_layers=*/true)};
+  worker_group_.export_optimizer(snapshot.optimizer_state);
+  if (client_) {
+    client_->export_optimizer(snapshot.optimizer_state);
+  }
+  require_finite(snapshot.weights, infinite_at_first_);
+  require_finite(snapshot.optimizer_state, {});
+  write_snapshot(folder, snapshot, metadata);
+}
+
+Checkpoint Engine::load(const std::filesystem::path& folder) {
+  const std::lock_guard turn(turn_);
+  tracker_.throw_if_failed();
+  const c10::InferenceMode trainable_tensors(false);
+  const Snapshot snapshot = read_snapshot(folder);
+  try {
+    require_fits(snapshot);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(
+        fmt::format("the checkpoint in {} does not fit: {}", folder.string(), error.what()));
+  }
+
+  finish_stream();
+  worker_group_.overwrite_weights(snapshot.weights);
+  take_net();
+  if (spec_.options.loss) {
+    worker_group_.import_optimizer(snapshot.optimizer_state);
+  }
+  if (spec_.options.loss && client_) {
+    client_->import_optimizer(snapshot.optimizer_state);
+  }
+  tracker_.restore(snapshot.counters);
+  give_net_back();
+  worker_group_
+      .await_callers_streams();  // As after a drain, the weights may then be used on any stream.
+  seed_ = snapshot.seed;
+  lr_ = snapshot.lr;
+  microbatches_ = snapshot.about.microbatches;
+  return snapshot.about;
+}
+
+void Engine::require_fits(const Snapshot& snapshot) const {
+  require_same_tensors(spec_.layers, snapshot.weights);
+  const Options& options = spec_.options;
+  if (options.loss && snapshot.optimizer != name_of(options.optimizer)) {
+    throw InvalidArgument(fmt::format("its optimizer is {}, but the pipeline's is {}",
+                                      snapshot.optimizer, name_of(options.optimizer)));
+  }
+  const Updater any(options, {});
+  for (const Layer& layer : options.loss ? spec_.layers : std::vector<Layer>()) {
+    any.check_state(snapshot.optimizer_state, layer.parameters);
   }
 }
 

@@ -7,16 +7,16 @@
 #include <optional>
 #include <set>
 
-#include "runtime/checkpoint/store.h"
-#include "runtime/engine/collector.h"
-#include "runtime/engine/crew.h"
+#include "runtime/engine/checkpoint_store.h"
+#include "runtime/engine/result_merger.h"
+#include "runtime/engine/worker_group.h"
 
 namespace millrace {
 
-class Followers;
+class ControlClient;
 
 /// The inside of a Pipeline, on any back end: it turns the caller's calls into jobs. Across
-/// processes it is rank 0's, and each other rank has a Follower.
+/// processes it is rank 0's, and each other rank has a ControlServer.
 class Engine {
  public:
   Engine(std::vector<Layer> layers, const Plan& plan, const Options& options, Backend& backend);
@@ -27,7 +27,7 @@ class Engine {
   std::int64_t push(const Value& input, const Value& target = {});
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
   bool label(std::int64_t index, const Value& target);
-  std::optional<Result> pop(std::chrono::nanoseconds timeout) { return ledger_.pop(timeout); }
+  std::optional<Result> pop(std::chrono::nanoseconds timeout) { return tracker_.pop(timeout); }
   void drain();
   std::vector<Result> evaluate(const std::vector<Batch>& batches);
   std::map<std::string, at::Tensor> weights();
@@ -38,10 +38,10 @@ class Engine {
   Stats stats();
   /// Throws InvalidArgument unless the options ask for one.
   const Trace& trace();
-  [[nodiscard]] const Blueprint& blueprint() const { return blueprint_; }
-  [[nodiscard]] const Plan& plan() const { return blueprint_.plan; }
+  [[nodiscard]] const PipelineSpec& spec() const { return spec_; }
+  [[nodiscard]] const Plan& plan() const { return spec_.plan; }
   /// Null in one process.
-  Followers* followers() { return followers_.get(); }
+  ControlClient* client() { return client_.get(); }
 
  private:
   /// A checked batch.
@@ -65,28 +65,28 @@ class Engine {
   std::int64_t submit_push(const Batch& batch);
   void submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch);
   /// For batches like `first`.
-  void submit_capture(const Job& first, const std::vector<Admitted>& microbatches);
-  void submit(const std::shared_ptr<Job>& job, std::vector<Admitted> microbatches);
+  void submit_capture(const Job& first, const std::vector<DeviceBatch>& microbatches);
+  void submit(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> microbatches);
 
   /// Drains.
   void finish_stream();
   void require_fits(const Snapshot& snapshot) const;
 
-  // As the Crew's, in all processes.
+  // As the WorkerGroup's, in all processes.
   /// Unless that has been done since the last drain.
   void take_net();
   void settle();
   /// Settles first.
   void give_net_back();
 
-  const std::unique_ptr<Liaison> liaison_;
-  const Blueprint blueprint_;
+  const std::unique_ptr<ControlChannel> channel_;
+  const PipelineSpec spec_;
   /// Buffers that are meant to be, such as a mask.
   const std::set<std::string> infinite_at_first_;
-  Ledger ledger_;
-  Collector collector_;
-  Crew crew_;
-  const std::unique_ptr<Followers> followers_;
+  JobTracker tracker_;
+  ResultMerger merger_;
+  WorkerGroup worker_group_;
+  const std::unique_ptr<ControlClient> client_;
 
   /// Makes the calls take turns, and guards all below.
   std::mutex turn_;

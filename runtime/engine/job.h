@@ -6,9 +6,9 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/device/route.h"
-#include "runtime/model/graph.h"
-#include "runtime/schedule/agenda.h"
+#include "runtime/comm/route.h"
+#include "runtime/model/autograd.h"
+#include "runtime/schedule/step_program.h"
 
 namespace millrace {
 
@@ -33,12 +33,12 @@ struct Job {
   /// Counts from the last drain under an asynchronous schedule; 0 for a job that only evaluates.
   std::int64_t batch = 0;
   /// Follows from the calls so far.
-  std::shared_ptr<const Agenda> agenda;
+  std::shared_ptr<const StepProgram> step_program;
   /// Counts the jobs.
   std::int64_t serial = 0;
   /// As in Result.
   std::int64_t index = 0;
-  /// Both as in DrawKey.
+  /// Both as in RngKey.
   std::uint64_t seed = 0;
   std::int64_t step = 0;
   /// Added to an action's batch, this gives the number that a trace shows.
@@ -68,7 +68,7 @@ enum class Skip : std::uint8_t { no, bad_gradient, bad_loss };
 
 /// What a MessageId stands for. Its tensors are detached; a gradient without any is "no gradient".
 struct Message {
-  Parcel parcel{};
+  Payload payload{};
   /// Of an activation or a target.
   Packing packing{};
   /// Of a gradient.
@@ -79,7 +79,7 @@ struct Message {
   std::vector<bool> has_gradient{};
 
   static Message of(const Packed& packed) { return {{detached(packed.tensors)}, packed.packing}; }
-  [[nodiscard]] Packed packed() const { return {packing, parcel.tensors}; }
+  [[nodiscard]] Packed packed() const { return {packing, payload.tensors}; }
 
   /// Of gradient sums: takes in what the host knows of another replica's.
   void add_marks_of(const Message& other) {

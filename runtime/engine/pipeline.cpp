@@ -1,29 +1,29 @@
 #include <millrace/pipeline.h>
 
+#include "runtime/engine/control_client.h"
+#include "runtime/engine/control_server.h"
 #include "runtime/engine/engine.h"
-#include "runtime/remote/follower.h"
-#include "runtime/remote/followers.h"
 
 namespace millrace {
 namespace {
 
 /// Rank 0 does the work, and the other ranks do as it tells them meanwhile. All get what it gives
 /// or throws.
-Json together(Engine* engine, Follower* follower, std::string_view call,
+Json together(Engine* engine, ControlServer* server, std::string_view call,
               c10::function_ref<Json()> work) {
-  if (follower != nullptr) {
-    return follower->follow_until(call);
+  if (server != nullptr) {
+    return server->follow_until(call);
   }
-  Followers* const followers = engine->followers();
-  if (followers == nullptr) {
+  ControlClient* const client = engine->client();
+  if (client == nullptr) {
     return work();
   }
   try {
     Json outcome = work();
-    followers->conclude(call, outcome);
+    client->conclude(call, outcome);
     return outcome;
   } catch (...) {
-    followers->conclude(call, {}, std::current_exception());
+    client->conclude(call, {}, std::current_exception());
     throw;
   }
 }
@@ -32,7 +32,7 @@ Json together(Engine* engine, Follower* follower, std::string_view call,
 
 Pipeline::Pipeline(const torch::nn::Sequential& net, const Plan& plan, const Options& options) {
   if (const World* world = world_of(options); world != nullptr && !world->leads()) {
-    follower_ = std::make_unique<Follower>(flatten(net), plan, options, system_backend());
+    server_ = std::make_unique<ControlServer>(flatten(net), plan, options, system_backend());
   } else {
     engine_ = std::make_unique<Engine>(flatten(net), plan, options, system_backend());
   }
@@ -43,12 +43,12 @@ Pipeline::Pipeline(Pipeline&& other) noexcept = default;
 Pipeline& Pipeline::operator=(Pipeline&& other) noexcept = default;
 
 std::int64_t Pipeline::push(const Value& input, const Value& target) {
-  return together(engine_.get(), follower_.get(), "push",
+  return together(engine_.get(), server_.get(), "push",
                   [&] { return Json(engine_->push(input, target)); });
 }
 
 std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& target) {
-  const Json index = together(engine_.get(), follower_.get(), "try_push", [&] {
+  const Json index = together(engine_.get(), server_.get(), "try_push", [&] {
     const std::optional<std::int64_t> accepted = engine_->try_push(input, target);
     return accepted ? Json(*accepted) : Json();
   });
@@ -56,13 +56,13 @@ std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& 
 }
 
 bool Pipeline::label(std::int64_t index, const Value& target) {
-  return together(engine_.get(), follower_.get(), "label",
+  return together(engine_.get(), server_.get(), "label",
                   [&] { return Json(engine_->label(index, target)); });
 }
 
 std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
-  if (follower_) {
-    follower_->throw_if_failed();
+  if (server_) {
+    server_->throw_if_failed();
     return std::nullopt;
   }
   return engine_->pop(timeout);
@@ -71,7 +71,7 @@ std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
 std::optional<Result> Pipeline::try_pop() { return pop({}); }
 
 void Pipeline::drain() {
-  together(engine_.get(), follower_.get(), "drain", [&] {
+  together(engine_.get(), server_.get(), "drain", [&] {
     engine_->drain();
     return Json();
   });
@@ -79,7 +79,7 @@ void Pipeline::drain() {
 
 std::vector<Result> Pipeline::evaluate(const std::vector<Batch>& batches) {
   std::vector<Result> results;
-  const Json losses = together(engine_.get(), follower_.get(), "evaluate", [&] {
+  const Json losses = together(engine_.get(), server_.get(), "evaluate", [&] {
     results = engine_->evaluate(batches);
     Json all = Json::array();
     for (const Result& result : results) {
@@ -99,7 +99,7 @@ Result Pipeline::evaluate(const Value& input, const Value& target) {
 
 std::map<std::string, at::Tensor> Pipeline::weights() {
   TensorMap weights;
-  together(engine_.get(), follower_.get(), "weights", [&] {
+  together(engine_.get(), server_.get(), "weights", [&] {
     weights = engine_->weights();
     return Json();
   });
@@ -108,14 +108,14 @@ std::map<std::string, at::Tensor> Pipeline::weights() {
 
 void Pipeline::save(const std::filesystem::path& folder, const std::string& notes,
                     const std::map<std::string, std::string>& metadata) {
-  together(engine_.get(), follower_.get(), "save", [&] {
+  together(engine_.get(), server_.get(), "save", [&] {
     engine_->save(folder, notes, metadata);
     return Json();
   });
 }
 
 Checkpoint Pipeline::load(const std::filesystem::path& folder) {
-  const Json json = together(engine_.get(), follower_.get(), "load", [&] {
+  const Json json = together(engine_.get(), server_.get(), "load", [&] {
     const auto [steps, plan, online, notes, microbatches] = engine_->load(folder);
     return Json::array({steps, to_json(plan), online.delay_per_stage, online.damping, online.reach,
                         online.ramp, notes, microbatches});
@@ -128,25 +128,25 @@ Checkpoint Pipeline::load(const std::filesystem::path& folder) {
 }
 
 void Pipeline::set_lr(double lr) {
-  together(engine_.get(), follower_.get(), "set_lr", [&] {
+  together(engine_.get(), server_.get(), "set_lr", [&] {
     engine_->set_lr(lr);
     return Json();
   });
 }
 
 void Pipeline::follow() {
-  if (!follower_) {
+  if (!server_) {
     throw InvalidArgument("only another rank than 0 can follow; see millrace::rank()");
   }
-  follower_->follow_to_the_end();
+  server_->follow_to_the_end();
 }
 
-Stats Pipeline::stats() const { return follower_ ? follower_->stats() : engine_->stats(); }
+Stats Pipeline::stats() const { return server_ ? server_->stats() : engine_->stats(); }
 
 std::string Pipeline::trace() const {
-  return (follower_ ? follower_->trace() : engine_->trace()).to_json();
+  return (server_ ? server_->trace() : engine_->trace()).to_json();
 }
 
-const Plan& Pipeline::plan() const { return follower_ ? follower_->plan() : engine_->plan(); }
+const Plan& Pipeline::plan() const { return server_ ? server_->plan() : engine_->plan(); }
 
 }  // namespace millrace

@@ -11,9 +11,9 @@ namespace millrace {
 namespace {
 
 /// A place for each weight's gradient in one tensor of its dtype.
-class Flats {
+class FlatGradients {
  public:
-  explicit Flats(const Tensors& weights) : weights_(weights) {
+  explicit FlatGradients(const Tensors& weights) : weights_(weights) {
     for (const at::Tensor& weight : weights) {
       std::int64_t& size = sizes_[weight.scalar_type()];
       offsets_.push_back(std::exchange(size, size + weight.numel()));
@@ -60,34 +60,35 @@ class Flats {
 };
 
 void add_to(Message& sum, const Message& part) {
-  if (!sum.parcel.tensors.empty()) {
-    at::_foreach_add_(sum.parcel.tensors, part.parcel.tensors);
+  if (!sum.payload.tensors.empty()) {
+    at::_foreach_add_(sum.payload.tensors, part.payload.tensors);
   }
   sum.add_marks_of(part);
 }
 
-Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& post, Stream& stream) {
+Message sum_over_replicas(Message own, const Placement& placement, int worker, Router& router,
+                          Stream& stream) {
   const auto receive_from = [&](int sender) {
-    Message message = post.inbox(worker).take(gradient_sum_from(sender));
-    open(message.parcel, stream);
+    Message message = router.inbox(worker).take(gradient_sum_from(sender));
+    open(message.payload, stream);
     return message;
   };
   const auto send_to = [&](int receiver) {
-    own.parcel.ready = stream.record();
-    post.send_between(worker, receiver, gradient_sum_from(worker), own);
+    own.payload.ready = stream.record();
+    router.send_between(worker, receiver, gradient_sum_from(worker), own);
   };
 
   const auto all_reduce = [&] {
-    own.parcel.ready = stream.record();
-    post.send_to_all_reduce(worker, std::move(own));
+    own.payload.ready = stream.record();
+    router.send_to_all_reduce(worker, std::move(own));
     return receive_from(worker);
   };
 
-  const int stage = worker % setup.stages();
-  if (post.all_reduces_here(stage)) {
+  const int stage = worker % placement.stages();
+  if (router.all_reduces_here(stage)) {
     return all_reduce();
   }
-  const std::vector<int> here = setup.workers_here(stage);
+  const std::vector<int> here = placement.workers_here(stage);
   if (worker != here.front()) {
     send_to(here.front());
     return receive_from(here.front());
@@ -95,7 +96,7 @@ Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& pos
   for (const int other : std::span(here).subspan(1)) {
     add_to(own, receive_from(other));
   }
-  if (std::ssize(here) < setup.replicas) {
+  if (std::ssize(here) < placement.replicas) {
     own = all_reduce();
   }
   std::ranges::for_each(std::span(here).subspan(1), send_to);
@@ -104,8 +105,8 @@ Message sum_over_replicas(Message own, const Setup& setup, int worker, Post& pos
 
 }  // namespace
 
-void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks, Post& post,
-                      Stream& stream) {
+void reduce_gradients(const Placement& placement, int worker, std::deque<Chunk>& chunks,
+                      Router& router, Stream& stream) {
   Tensors weights;
   Tensors gradients;
   Message own;
@@ -114,26 +115,26 @@ void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks,
     for (const int index : chunk.trainable()) {
       weights.push_back(chunk.state().data()[index]);
     }
-    std::ranges::move(chunk.learner().take_gradients(chunk.trainable()),
+    std::ranges::move(chunk.optimizer().take_gradients(chunk.trainable()),
                       std::back_inserter(gradients));
   }
-  const Flats flats(weights);
-  own.parcel.tensors = flats.allocate();
-  flats.fill(own.parcel.tensors, gradients);
+  const FlatGradients flats(weights);
+  own.payload.tensors = flats.allocate();
+  flats.fill(own.payload.tensors, gradients);
   std::ranges::transform(gradients, std::back_inserter(own.has_gradient), &at::Tensor::defined);
   gradients.clear();
 
-  const Message sum = sum_over_replicas(std::move(own), setup, worker, post, stream);
+  const Message sum = sum_over_replicas(std::move(own), placement, worker, router, stream);
   std::size_t next = 0;
   for (Chunk& chunk : chunks) {
     const std::vector<int> indices = chunk.trainable();
     Tensors sums;
     for (const std::size_t end = next + indices.size(); next < end; ++next) {
-      sums.push_back(sum.has_gradient[next] ? flats.place_of(next, sum.parcel.tensors)
+      sums.push_back(sum.has_gradient[next] ? flats.place_of(next, sum.payload.tensors)
                                             : at::Tensor());
     }
     // It copies them, as it does any gradient whose memory has another owner.
-    chunk.learner().add(indices, std::move(sums));
+    chunk.optimizer().add(indices, std::move(sums));
     chunk.skip_for(sum.skip);
   }
 }

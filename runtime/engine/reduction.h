@@ -3,7 +3,7 @@
 #include <deque>
 
 #include "runtime/engine/chunk.h"
-#include "runtime/engine/post.h"
+#include "runtime/engine/router.h"
 
 namespace millrace {
 
@@ -13,7 +13,7 @@ namespace millrace {
 /// Replicas that each have a GPU of one process all-reduce with NCCL. Otherwise the first of a
 /// stage's replicas in a process adds up those there, and takes part in the one all-reduce between
 /// the processes.
-void reduce_gradients(const Setup& setup, int worker, std::deque<Chunk>& chunks, Post& post,
-                      Stream& stream);
+void reduce_gradients(const Placement& placement, int worker, std::deque<Chunk>& chunks,
+                      Router& router, Stream& stream);
 
 }  // namespace millrace

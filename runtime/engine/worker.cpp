@@ -21,31 +21,31 @@ std::string name_of_stage(int stage, int replica) {
                       : fmt::format("stage {} of replica {}", stage, replica);
 }
 
-Worker::Worker(const Blueprint& blueprint, int number, Backend& backend, Post& post, Ledger& ledger,
-               Outlet* outlet, Trace* trace, Courier::OnFailure on_failure)
-    : blueprint_(blueprint),
+Worker::Worker(const PipelineSpec& spec, int number, Backend& backend, Router& router,
+               JobTracker& tracker, OutputGatherer* gatherer, Trace* trace,
+               CommThread::OnFailure on_failure)
+    : spec_(spec),
       number_(number),
-      replica_(number / blueprint.setup.stages()),
-      stage_(number % blueprint.setup.stages()),
-      post_(post),
-      ledger_(ledger),
+      replica_(number / spec.placement.stages()),
+      stage_(number % spec.placement.stages()),
+      router_(router),
+      tracker_(tracker),
       trace_(trace),
       on_failure_(std::move(on_failure)),
-      stream_(backend.new_stream(blueprint.setup.devices[number], Backend::Purpose::compute)),
+      stream_(backend.new_stream(spec.placement.devices[number], Backend::Purpose::compute)),
       stopwatch_(*stream_, trace,
                  fmt::format("{} ({})", name_of_stage(stage_, replica_), stream_->device().str())) {
-  for (int index = stage_; index < blueprint.topology.chunks();
-       index += blueprint.topology.stages) {
-    chunks_.emplace_back(blueprint, replica_, index, backend.memory_of(stream_->device()), *stream_,
-                         outlet);
+  for (int index = stage_; index < spec.topology.chunks(); index += spec.topology.stages) {
+    chunks_.emplace_back(spec, replica_, index, backend.memory_of(stream_->device()), *stream_,
+                         gatherer);
   }
-  thread_ = start_compute_thread(blueprint.setup.threads_on(stream_->device()), [this] { work(); });
+  thread_ = start_compute_thread(spec.placement.threads_on(stream_->device()), [this] { work(); });
 }
 
 Worker::~Worker() { stop(); }
 
 void Worker::stop() {
-  post_.inbox(number_).close();
+  router_.inbox(number_).close();
   if (thread_.joinable()) {
     thread_.join();
   }
@@ -58,21 +58,21 @@ void Worker::work() {
     // Linux keeps 15 letters.
     c10::setThreadName(replica_ == 0 ? name_of_stage(stage_) : fmt::format("replica {}", replica_));
     node_numbers::track();
-    const OwnKernels kernels(blueprint_.options.own_kernels && stream_->device().is_cpu());
+    const OwnKernels kernels(spec_.options.own_kernels && stream_->device().is_cpu());
     std::optional<SpinLimiter> spin_limiter;
-    if (blueprint_.setup.threads_on(stream_->device()) > 1) {
+    if (spec_.placement.threads_on(stream_->device()) > 1) {
       spin_limiter.emplace();
     }
     stream_->run([&] {
       while (true) {
-        job = post_.inbox(number_).take_job();
+        job = router_.inbox(number_).take_job();
         for (const EventPtr& event : job->fence) {
           stream_->wait(event);
         }
         for (Chunk& each : chunks_) {
           each.begin(*job);
         }
-        const Program& program = (*job->agenda->portions[replica_].round)[stage_];
+        const Program& program = (*job->step_program->replica_programs[replica_].round)[stage_];
         for (std::size_t position = 0; position < program.size(); ++position) {
           action = &program[position];
           perform(program, position, job);
@@ -81,7 +81,7 @@ void Worker::work() {
           }
         }
         action = nullptr;
-        ledger_.finish(*job);
+        tracker_.finish(*job);
       }
     });
   } catch (const Stopped&) {
@@ -103,20 +103,20 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
 
   TraceEntry entry = entry_for(action.op, name_of(action.op), action.work, *job);
   if (action.op == Op::reduce) {
-    stopwatch_.time(entry,
-                    [&] { reduce_gradients(blueprint_.setup, number_, chunks_, post_, *stream_); });
+    stopwatch_.time(
+        entry, [&] { reduce_gradients(spec_.placement, number_, chunks_, router_, *stream_); });
     return;
   }
   Messages in;
   for (const MessageId& id : action.in) {
-    in.push_back(post_.inbox(number_).take(id));
-    open(in.back().parcel, *stream_);
+    in.push_back(router_.inbox(number_).take(id));
+    open(in.back().payload, *stream_);
     entry.arrow = std::max(entry.arrow, in.back().arrow);
   }
   // The first chunk hears of every skip. One for a bad loss is counted with its result.
   if (action.op == Op::update && number_ == 0 && action.work.chunk == 0 &&
       chunk(0).skip() == Skip::bad_gradient) {
-    ledger_.count_skipped_update();
+    tracker_.count_skipped_update();
   }
   Messages out;
   const auto run = [&] {
@@ -127,34 +127,34 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
   const EventPtr ready = out.empty() ? nullptr : stream_->record();
   for (std::size_t i = 0; i < out.size(); ++i) {
     const MessageId& id = action.out[i];
-    out[i].parcel.ready = ready;
-    if (blueprint_.topology.crosses(id)) {
+    out[i].payload.ready = ready;
+    if (spec_.topology.crosses(id)) {
       outbox_.emplace(id, std::move(out[i]));
     } else {
-      post_.send(replica_, id, std::move(out[i]));
+      router_.send(replica_, id, std::move(out[i]));
     }
   }
 }
 
 void Worker::send(const MessageId& id, const Job& job) {
   Message message = std::move(outbox_.extract(id).mapped());
-  const auto post = [&] { post_.send(replica_, id, std::move(message)); };
+  const auto router = [&] { router_.send(replica_, id, std::move(message)); };
   if (trace_ == nullptr || job.kind == Job::Kind::capture) {
-    post();
+    router();
     return;
   }
   TraceEntry entry =
-      entry_for(Op::exchange, name_of(id.cargo), {id.from, id.batch, id.microbatch}, job);
-  entry.bytes = message.parcel.bytes();
+      entry_for(Op::exchange, name_of(id.kind), {id.from, id.batch, id.microbatch}, job);
+  entry.bytes = message.payload.bytes();
   entry.arrow = message.arrow = trace_->new_arrow();
-  stopwatch_.time(entry, post);
+  stopwatch_.time(entry, router);
 }
 
 TraceEntry Worker::entry_for(Op op, const char* name, const Work& work, const Job& job) const {
   return {.op = op,
           .name = name,
           .work = {work.chunk, job.first_batch + work.batch,
-                   job.agenda->portions[replica_].first + work.microbatch},
+                   job.step_program->replica_programs[replica_].first + work.microbatch},
           .replica = replica_};
 }
 

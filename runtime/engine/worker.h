@@ -6,8 +6,8 @@
 #include <thread>
 
 #include "runtime/engine/chunk.h"
-#include "runtime/engine/ledger.h"
-#include "runtime/engine/post.h"
+#include "runtime/engine/job_tracker.h"
+#include "runtime/engine/router.h"
 
 namespace millrace {
 
@@ -19,16 +19,17 @@ std::string name_of_stage(int stage, int replica = 0);
 /// action names.
 class Worker {
  public:
-  /// `number` is as in Setup. Only a last stage needs an outlet.
-  Worker(const Blueprint& blueprint, int number, Backend& backend, Post& post, Ledger& ledger,
-         Outlet* outlet, Trace* trace, Courier::OnFailure on_failure);
+  /// `number` is as in Placement. Only a last stage needs an gatherer.
+  Worker(const PipelineSpec& spec, int number, Backend& backend, Router& router,
+         JobTracker& tracker, OutputGatherer* gatherer, Trace* trace,
+         CommThread::OnFailure on_failure);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
   [[nodiscard]] int number() const { return number_; }
   /// `index` counts over the whole model.
-  Chunk& chunk(int index) { return chunks_[index / blueprint_.topology.stages]; }
+  Chunk& chunk(int index) { return chunks_[index / spec_.topology.stages]; }
   Stream& stream() { return *stream_; }
   Stopwatch& stopwatch() { return stopwatch_; }
 
@@ -44,14 +45,14 @@ class Worker {
   /// The exception in flight, with its place in the pipeline.
   [[nodiscard]] std::exception_ptr locate_failure(const Action* action) const;
 
-  const Blueprint& blueprint_;
+  const PipelineSpec& spec_;
   int number_;
   int replica_;
   int stage_;
-  Post& post_;
-  Ledger& ledger_;
+  Router& router_;
+  JobTracker& tracker_;
   Trace* trace_;
-  Courier::OnFailure on_failure_;
+  CommThread::OnFailure on_failure_;
   std::unique_ptr<Stream> stream_;
   Stopwatch stopwatch_;
   std::deque<Chunk> chunks_;

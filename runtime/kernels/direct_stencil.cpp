@@ -110,9 +110,9 @@ class Stencil {
     const Range channels = forward_ ? Range{0, g_.channels} : target_channels;
     const Index per_filter = live_taps() * std::min(channels.size(), kBlockChannels);
     const Index block_filters = kCachedFloats / std::max<Index>(per_filter, 1);
-    for_each_piece(lines, kBandPixels / x_.targets, 1, [&](Range band) {
-      for_each_piece(filters, block_filters, kPanelWidth, [&](Range some_filters) {
-        for_each_piece(channels, kBlockChannels, kPanelWidth, [&](Range some_channels) {
+    for_each_block(lines, kBandPixels / x_.targets, 1, [&](Range band) {
+      for_each_block(filters, block_filters, kPanelWidth, [&](Range some_filters) {
+        for_each_block(channels, kBlockChannels, kPanelWidth, [&](Range some_channels) {
           apply(forward_ ? Block{some_channels, some_filters} : Block{some_filters, some_channels},
                 band);
         });

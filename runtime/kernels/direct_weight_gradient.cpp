@@ -38,8 +38,8 @@ class WeightGradient {
   void sum(Range lines, Range filters, float* result) const {
     // Few enough to stay in the cache, and to keep the rounding of a running sum small.
     constexpr Index kBandPixels = 256;
-    for_each_piece(lines, kBandPixels / g_.x.output(), 1, [&](Range some_lines) {
-      for_each_piece({0, g_.x.output()}, kBandPixels, 1, [&](Range xs) {
+    for_each_block(lines, kBandPixels / g_.x.output(), 1, [&](Range some_lines) {
+      for_each_block({0, g_.x.output()}, kBandPixels, 1, [&](Range xs) {
         sum_band({some_lines, xs}, filters, some_lines.begin > lines.begin || xs.begin > 0, result);
       });
     });
@@ -113,13 +113,13 @@ class WeightGradient {
     };
     const Run all{.a = 0, .b = 0, .terms = terms};
     const Index most_columns = kCachedFloats / std::max<Index>(terms, 1);
-    for_each_piece({0, in_place.columns}, most_columns, kPanelWidth, [&](Range columns) {
+    for_each_block({0, in_place.columns}, most_columns, kPanelWidth, [&](Range columns) {
       gather(b, input_ + columns.begin, columns.size(), &Run::b, in_place.b_step);
       Product product = b.as_factor();
       product.runs = {&all, 1};
       product.a_step = kPanelWidth;
       product.accumulate = in_place.accumulate;
-      for_each_piece(filters, kPanelWidth, kPanelWidth, [&](Range some) {
+      for_each_block(filters, kPanelWidth, kPanelWidth, [&](Range some) {
         gather(a, output_gradient_ + some.begin, some.size(), &Run::a, in_place.a_step);
         multiply_filters(product, a.at(0, 0), some, result + columns.begin);
       });

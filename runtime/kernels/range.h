@@ -24,9 +24,9 @@ struct Range {
   }
 };
 
-/// Cuts `range` into nearly equal pieces of whole units, no longer than `most` or than one unit.
+/// Cuts `range` into nearly equal parts of whole units, no longer than `most` or than one unit.
 template <class Visit>
-void for_each_piece(Range range, Index most, Index unit, const Visit& visit) {
+void for_each_block(Range range, Index most, Index unit, const Visit& visit) {
   const Index count = divide_up(divide_up(range.size(), unit), std::max<Index>(most / unit, 1));
   for (Index index = 0; index < count; ++index) {
     visit(range.part(index, count, unit));

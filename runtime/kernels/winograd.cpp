@@ -66,7 +66,7 @@ void convolve(const Geometry& g, const float* input, const Panels& weight, const
               float* output) {
   const Index threads = threads_of(g);
   in_parallel(threads, [&](Index thread) {
-    for_each_piece(Range{0, patches_of(g)}.part(thread, threads), kPatchesAtOnce, kTileRows,
+    for_each_block(Range{0, patches_of(g)}.part(thread, threads), kPatchesAtOnce, kTileRows,
                    [&](Range some) { convolve_patches(g, some, input, weight, bias, output); });
   });
 }
@@ -75,7 +75,7 @@ void sum_over_patches(const Geometry& g, Range patches, const float* output_grad
                       const float* input, float* weight_gradient) {
   thread_local Scratch for_sums;
   const Points sums(for_sums, g.filters, g.channels);
-  for_each_piece(patches, kPatchesAtOnce, 1, [&](Range some) {
+  for_each_block(patches, kPatchesAtOnce, 1, [&](Range some) {
     const Points inputs(for_inputs, some.size(), g.channels);
     const Points gradients(for_outputs, some.size(), g.filters);
     const Lookahead lookahead(g, some, input, output_gradient);

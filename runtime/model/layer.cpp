@@ -21,7 +21,7 @@ using torch::nn::Module;
 
 /// Calls `function` with the two to four tensors as separate arguments.
 template <class Function>
-AnyValue spread(const std::vector<Tensor>& each, Function function) {
+AnyValue call_with_each(const std::vector<Tensor>& each, Function function) {
   switch (each.size()) {
     case 2:
       return function(each[0], each[1]);
@@ -40,11 +40,12 @@ AnyValue call(AnyModule& module, const Value& input) {
     case Value::Form::vector:
       return module.any_forward(input.tensors());
     case Value::Form::tuple:
-      return spread(input.tensors(),
-                    [&](const auto&... each) { return module.any_forward(std::tuple(each...)); });
+      return call_with_each(input.tensors(), [&](const auto&... each) {
+        return module.any_forward(std::tuple(each...));
+      });
     case Value::Form::arguments:
-      return spread(input.tensors(),
-                    [&](const auto&... each) { return module.any_forward(each...); });
+      return call_with_each(input.tensors(),
+                            [&](const auto&... each) { return module.any_forward(each...); });
     case Value::Form::tensor:
       break;
   }

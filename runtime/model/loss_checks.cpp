@@ -24,7 +24,7 @@ Value joined_rows(const Value& first, const Value& second) {
 }
 
 /// By output; undefined where there is none.
-Tensors gradients_of_loss(const Loss& loss, const Scored& scored, const DrawKey& key) {
+Tensors gradients_of_loss(const Loss& loss, const Scored& scored, const RngKey& key) {
   Tensors leaves;
   Tensors outputs;
   for (const at::Tensor& output : scored.output.tensors()) {
@@ -77,9 +77,9 @@ void require_mean_over_rows(const Loss& loss, const Scored& first, const Scored&
 }
 
 void require_no_parameters_in_loss(const at::Tensor& value, const Value& output,
-                                   std::span<const Layer> layers, const Tensors& stand_ins) {
+                                   std::span<const Layer> layers, const Tensors& replicas) {
   Tensors known = leaves_of(pack(output).tensors);
-  std::ranges::copy(stand_ins, std::back_inserter(known));
+  std::ranges::copy(replicas, std::back_inserter(known));
   for_each_tensor(layers, [&](const NamedTensor& own) { known.push_back(own.tensor); });
   for (const at::Tensor& leaf : leaves_of({value})) {
     if (std::ranges::none_of(known, [&](const at::Tensor& each) { return each.is_same(leaf); })) {

@@ -4,7 +4,7 @@
 
 #include <span>
 
-#include "runtime/model/graph.h"
+#include "runtime/model/autograd.h"
 #include "runtime/model/layer.h"
 
 // Losses that a pipeline would train wrongly. Both functions throw Error, with the cause.
@@ -22,8 +22,8 @@ struct Scored {
 void require_mean_over_rows(const Loss& loss, const Scored& first, const Scored& second);
 
 /// `value` is the loss of `output`. It may also depend on the layers' parameters, or on
-/// `stand_ins` for them, but on nothing else that wants a gradient.
+/// `replicas` for them, but on nothing else that wants a gradient.
 void require_no_parameters_in_loss(const at::Tensor& value, const Value& output,
-                                   std::span<const Layer> layers, const Tensors& stand_ins = {});
+                                   std::span<const Layer> layers, const Tensors& replicas = {});
 
 }  // namespace millrace

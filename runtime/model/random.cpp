@@ -19,7 +19,7 @@ namespace {
 
 // Reserved for code outside libtorch, and no back-end key: with CustomRNGKeyId, operations such as
 // layer norm would run their composite kernel in place of the device's own.
-constexpr c10::DispatchKey kDrawsKey = c10::DispatchKey::DeferredInit;
+constexpr c10::DispatchKey kRngDispatchKey = c10::DispatchKey::DeferredInit;
 
 /// One step of SplitMix64.
 std::uint64_t mix(std::uint64_t state, std::uint64_t value) {
@@ -29,7 +29,7 @@ std::uint64_t mix(std::uint64_t state, std::uint64_t value) {
   return z ^ (z >> 31U);
 }
 
-std::uint64_t seed_for(const DrawKey& key) {
+std::uint64_t seed_for(const RngKey& key) {
   return mix(mix(mix(mix(0, key.seed), key.step), key.microbatch), key.layer);
 }
 
@@ -44,12 +44,12 @@ thread_local GraphGenerators* graph_generators = nullptr;
 /// Most layers draw nothing, so a generator is seeded only on its first use in a scope.
 class ThreadGenerators {
  public:
-  void begin_scope(const DrawKey& key) {
+  void begin_scope(const RngKey& key) {
     key_ = key;
     ++scope_;
   }
 
-  [[nodiscard]] const DrawKey& key() const { return key_; }
+  [[nodiscard]] const RngKey& key() const { return key_; }
 
   const at::Generator& on(at::Device device) {
     if (graph_generators != nullptr) {
@@ -66,7 +66,7 @@ class ThreadGenerators {
   }
 
  private:
-  DrawKey key_;
+  RngKey key_;
   std::uint64_t scope_ = 0;
   std::unordered_map<at::Device, std::pair<at::Generator, std::uint64_t>> generators_;
 };
@@ -74,7 +74,8 @@ class ThreadGenerators {
 thread_local ThreadGenerators generators;
 
 void pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys, torch::jit::Stack* stack) {
-  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kDrawsKey), stack);
+  op.redispatchBoxed(keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kRngDispatchKey),
+                     stack);
 }
 
 const c10::IValue& argument_named(const char* name, const c10::OperatorHandle& op,
@@ -176,7 +177,7 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 }
 TORCH_LIBRARY_IMPL(aten, DeferredInit, library) { register_kernels(library); }
 
-KeyedDraws::KeyedDraws(const DrawKey& key) : intercept_(kDrawsKey) { generators.begin_scope(key); }
+RngScope::RngScope(const RngKey& key) : intercept_(kRngDispatchKey) { generators.begin_scope(key); }
 
 void GraphGenerators::lend_to(c10::function_ref<void()> work) {
   graph_generators = this;
@@ -184,7 +185,7 @@ void GraphGenerators::lend_to(c10::function_ref<void()> work) {
   work();
 }
 
-void GraphGenerators::seed(DrawKey key) {
+void GraphGenerators::seed(RngKey key) {
   for (auto& [layer, generator] : by_layer_) {
     key.layer = layer;
     generator.set_current_seed(seed_for(key));

@@ -11,7 +11,7 @@
 namespace millrace {
 
 /// All that a layer's random draws depend on. The cut and the timing are not part of it.
-struct DrawKey {
+struct RngKey {
   std::uint64_t seed = 0;
   /// Training batches count from 0; the others get negative numbers.
   std::int64_t step = 0;
@@ -25,9 +25,9 @@ struct DrawKey {
 /// seeded with the key, and leave libtorch's global generators alone. The modules need no edits.
 ///
 /// Dropout inside cuDNN's RNNs takes no generator, and is not covered.
-class KeyedDraws {
+class RngScope {
  public:
-  explicit KeyedDraws(const DrawKey& key);
+  explicit RngScope(const RngKey& key);
 
  private:
   c10::impl::IncludeDispatchKeyGuard intercept_;
@@ -43,7 +43,7 @@ class GraphGenerators {
   /// at its first draw, so that must come before the capture.
   void lend_to(c10::function_ref<void()> work);
   /// For the next replay. Each takes the key with its own layer.
-  void seed(DrawKey key);
+  void seed(RngKey key);
   [[nodiscard]] std::vector<at::Generator> all() const;
 
   /// Throws Error for another device than the graph's.

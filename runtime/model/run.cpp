@@ -11,20 +11,19 @@
 
 namespace millrace {
 
-Value run_layer(const Layer& layer, const Value& input, const DrawKey& key) {
+Value run_layer(const Layer& layer, const Value& input, const RngKey& key) {
   try {
-    const KeyedDraws draws(key);
+    const RngScope draws(key);
     return layer.forward(input);
   } catch (...) {
     throw LayerFailure(layer.name, message_of(std::current_exception()));
   }
 }
 
-at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target,
-                    const DrawKey& key) {
+at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const RngKey& key) {
   at::Tensor value;
   try {
-    const KeyedDraws draws(key);
+    const RngScope draws(key);
     value = loss(output, target);
   } catch (...) {
     throw Error("the loss failed: " + message_of(std::current_exception()));

@@ -21,10 +21,10 @@ struct LayerFailure : std::runtime_error {
 };
 
 /// Throws LayerFailure.
-Value run_layer(const Layer& layer, const Value& input, const DrawKey& key);
+Value run_layer(const Layer& layer, const Value& input, const RngKey& key);
 
 /// The loss as a tensor without dimensions. Throws Error, also for a result that is no scalar.
-at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const DrawKey& key);
+at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const RngKey& key);
 
 /// Likewise, but a metric may also give nothing.
 at::Tensor run_metric(const Metric& metric, const Value& output, const Value& target);

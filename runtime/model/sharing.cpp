@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
 
 namespace millrace {
 namespace {
@@ -45,13 +45,14 @@ std::vector<Reuse> find_reuses(std::span<const Layer> layers, Member member, Ide
 
 }  // namespace
 
-std::vector<Bond> find_bonds(std::span<const Layer> layers, const Schedule* trained_by) {
-  std::vector<Bond> bonds;
+std::vector<NoCutRange> find_no_cut_ranges(std::span<const Layer> layers,
+                                           const Schedule* trained_by) {
+  std::vector<NoCutRange> ranges;
   for (const Reuse& reuse : find_reuses(layers, &Layer::buffers, same_tensor)) {
-    bonds.push_back({reuse.first_layer, reuse.layer,
-                     fmt::format("'{}' and '{}' are one buffer, which only one stage can hold; "
-                                 "give each layer its own, or cut elsewhere",
-                                 reuse.first->name, reuse.again->name)});
+    ranges.push_back({reuse.first_layer, reuse.layer,
+                      fmt::format("'{}' and '{}' are one buffer, which only one stage can hold; "
+                                  "give each layer its own, or cut elsewhere",
+                                  reuse.first->name, reuse.again->name)});
   }
   for (const Reuse& reuse : find_reuses(layers, &Layer::parameters, same_memory)) {
     if (!reuse.first->tensor.is_same(reuse.again->tensor)) {
@@ -61,39 +62,39 @@ std::vector<Bond> find_bonds(std::span<const Layer> layers, const Schedule* trai
           reuse.first->name, reuse.again->name));
     }
     if (trained_by != nullptr && !trained_by->accumulates && reuse.first->tensor.requires_grad()) {
-      bonds.push_back({reuse.first_layer, reuse.layer,
-                       fmt::format("'{}' and '{}' are tied, and the schedule '{}' cannot train a "
-                                   "weight in two stages; 'online' and '1f1b' can",
-                                   reuse.first->name, reuse.again->name, trained_by->name)});
+      ranges.push_back({reuse.first_layer, reuse.layer,
+                        fmt::format("'{}' and '{}' are tied, and the schedule '{}' cannot train a "
+                                    "weight in two stages; 'online' and '1f1b' can",
+                                    reuse.first->name, reuse.again->name, trained_by->name)});
     }
   }
-  return bonds;
+  return ranges;
 }
 
-void require_whole(const std::vector<Bond>& bonds, const std::vector<int>& balance) {
-  const std::vector<int> chunk_of = piece_of_layers(balance);
-  for (const Bond& bond : bonds) {
-    if (chunk_of[bond.first] != chunk_of[bond.last]) {
-      throw InvalidArgument(bond.reason);
+void require_whole(const std::vector<NoCutRange>& ranges, const std::vector<int>& balance) {
+  const std::vector<int> chunk_of = chunk_of_layers(balance);
+  for (const NoCutRange& range : ranges) {
+    if (chunk_of[range.first] != chunk_of[range.last]) {
+      throw InvalidArgument(range.reason);
     }
   }
 }
 
-Loans find_loans(std::span<const Layer> layers, const std::vector<int>& balance) {
-  const std::vector<int> chunk_of = piece_of_layers(balance);
-  Loans loans;
+TiedWeights find_tied_weights(std::span<const Layer> layers, const std::vector<int>& balance) {
+  const std::vector<int> chunk_of = chunk_of_layers(balance);
+  TiedWeights tied_weights;
   for (const Reuse& reuse : find_reuses(layers, &Layer::parameters, same_tensor)) {
     const Tie tie{chunk_of[reuse.first_layer], chunk_of[reuse.layer]};
     if (tie.owner == tie.borrower) {
       continue;
     }
-    std::vector<at::Tensor>& lent = loans[tie];
+    std::vector<at::Tensor>& lent = tied_weights[tie];
     const at::Tensor& weight = reuse.first->tensor;
     if (std::ranges::none_of(lent, [&](const at::Tensor& each) { return each.is_same(weight); })) {
       lent.push_back(weight);
     }
   }
-  return loans;
+  return tied_weights;
 }
 
 }  // namespace millrace

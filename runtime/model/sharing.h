@@ -13,7 +13,7 @@
 namespace millrace {
 
 /// A run of layers that no cut may divide.
-struct Bond {
+struct NoCutRange {
   int first = 0;
   int last = 0;
   /// Says why, and what to do about it.
@@ -24,15 +24,16 @@ struct Bond {
 /// a schedule trains them that does not accumulate; `trained_by` is null for inference.
 ///
 /// Throws InvalidArgument for parameters that share memory without being one tensor.
-std::vector<Bond> find_bonds(std::span<const Layer> layers, const Schedule* trained_by);
+std::vector<NoCutRange> find_no_cut_ranges(std::span<const Layer> layers,
+                                           const Schedule* trained_by);
 
-/// Throws InvalidArgument if the cut divides a bond.
-void require_whole(const std::vector<Bond>& bonds, const std::vector<int>& balance);
+/// Throws InvalidArgument if the cut divides a range.
+void require_whole(const std::vector<NoCutRange>& ranges, const std::vector<int>& balance);
 
 /// For each pair of chunks, the weights that one borrows from the other. A weight belongs to the
 /// first chunk that has it.
-using Loans = std::map<Tie, std::vector<at::Tensor>>;
+using TiedWeights = std::map<Tie, std::vector<at::Tensor>>;
 
-Loans find_loans(std::span<const Layer> layers, const std::vector<int>& balance);
+TiedWeights find_tied_weights(std::span<const Layer> layers, const std::vector<int>& balance);
 
 }  // namespace millrace

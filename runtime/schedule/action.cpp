@@ -8,15 +8,15 @@
 namespace millrace {
 
 MessageId activation_for(const Work& work) {
-  return {Cargo::activation, work.chunk - 1, work.chunk, work.batch, work.microbatch};
+  return {MessageKind::activation, work.chunk - 1, work.chunk, work.batch, work.microbatch};
 }
 
 MessageId target_for(const Work& work) {
-  return {Cargo::target, kCaller, work.chunk, work.batch, work.microbatch};
+  return {MessageKind::target, kCaller, work.chunk, work.batch, work.microbatch};
 }
 
 MessageId gradient_for(const Work& work) {
-  return {Cargo::gradient, work.chunk + 1, work.chunk, work.batch, work.microbatch};
+  return {MessageKind::gradient, work.chunk + 1, work.chunk, work.batch, work.microbatch};
 }
 
 Action forward_action(const Topology& topology, const Work& work, Op op) {
@@ -72,14 +72,14 @@ const char* name_of(Op op) {
   return kNames.at(static_cast<std::size_t>(op));
 }
 
-const char* name_of(Cargo cargo) {
+const char* name_of(MessageKind kind) {
   constexpr std::array kNames{"activation",   "gradient",     "target",      "tied gradients",
                               "tied weights", "squared norm", "gradient sum"};
-  return kNames.at(static_cast<std::size_t>(cargo));
+  return kNames.at(static_cast<std::size_t>(kind));
 }
 
 std::string describe(const MessageId& id) {
-  return fmt::format("{} {}.{} from chunk {} to {}", name_of(id.cargo), id.batch, id.microbatch,
+  return fmt::format("{} {}.{} from chunk {} to {}", name_of(id.kind), id.batch, id.microbatch,
                      id.from, id.to);
 }
 

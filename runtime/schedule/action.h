@@ -13,7 +13,7 @@ namespace millrace {
 /// The sender of inputs and targets, in place of a chunk.
 inline constexpr int kCaller = -1;
 
-enum class Cargo : std::uint8_t {
+enum class MessageKind : std::uint8_t {
   activation,
   gradient,
   target,
@@ -25,7 +25,7 @@ enum class Cargo : std::uint8_t {
 
 /// Equal ids are received in the order in which they were sent.
 struct MessageId {
-  Cargo cargo{};
+  MessageKind kind{};
   int from = 0;
   int to = 0;
   std::int64_t batch = 0;
@@ -116,7 +116,7 @@ MessageId target_for(const Work& work);
 MessageId gradient_for(const Work& work);
 
 /// What a worker sends inside `Op::reduce`.
-inline MessageId gradient_sum_from(int worker) { return {Cargo::gradient_sum, worker}; }
+inline MessageId gradient_sum_from(int worker) { return {MessageKind::gradient_sum, worker}; }
 
 /// `op` is `forward` or `infer`.
 Action forward_action(const Topology& topology, const Work& work, Op op = Op::forward);
@@ -134,7 +134,7 @@ void append(Round& round, const Round& next);
 bool is_followed_by_its_backward(const Program& program, std::size_t position);
 
 const char* name_of(Op op);
-const char* name_of(Cargo cargo);
+const char* name_of(MessageKind kind);
 std::string describe(const MessageId& id);
 std::string describe(const Action& action);
 

@@ -36,15 +36,16 @@ class Checker {
         held_(topology.stages),
         updates_(topology.chunks()) {}
 
-  void begin(Call::Kind kind, const Portion& portion) {
-    round_ = portion.round.get();
+  void begin(Call::Kind kind, const ReplicaProgram& replica_program) {
+    round_ = replica_program.round.get();
     next_.assign(topology_.stages, 0);
     const bool trains = kind != Call::Kind::infer && kind != Call::Kind::drain;
-    const std::int64_t batch = trains ? portion.history.batch() : 0;
+    const std::int64_t batch = trains ? replica_program.history.batch() : 0;
     if (trains) {
-      microbatches_ = schedule_.exact ? portion.count : portion.history.first_microbatches();
+      microbatches_ =
+          schedule_.exact ? replica_program.count : replica_program.history.first_microbatches();
     }
-    for (int microbatch = 0; microbatch < portion.count; ++microbatch) {
+    for (int microbatch = 0; microbatch < replica_program.count; ++microbatch) {
       if (kind != Call::Kind::label) {
         arrived_.insert(activation_for({0, batch, microbatch}));
       }
@@ -52,7 +53,7 @@ class Checker {
     }
     for (int chunk = 0; trains && kind != Call::Kind::unlabelled && chunk < topology_.chunks();
          ++chunk) {
-      backwards_due_[{chunk, batch}] = portion.count;
+      backwards_due_[{chunk, batch}] = replica_program.count;
       if (const auto held = held_[topology_.stage_of(chunk)].find({chunk, batch});
           kind == Call::Kind::label && held != held_[topology_.stage_of(chunk)].end()) {
         held->second.updates_before = updates_[chunk];
@@ -217,12 +218,12 @@ class Checker {
   std::vector<int> updates_;
 };
 
-void play(const Agenda& agenda, Call::Kind kind, bool leaves_nothing,
+void play(const StepProgram& step_program, Call::Kind kind, bool leaves_nothing,
           std::deque<Checker>& replicas) {
   for (std::size_t replica = 0; replica < replicas.size(); ++replica) {
-    replicas[replica].begin(kind, agenda.portions[replica]);
+    replicas[replica].begin(kind, step_program.replica_programs[replica]);
   }
-  for (const auto& [replica, stage, action] : agenda.transfers) {
+  for (const auto& [replica, stage, action] : step_program.transfers) {
     if (action->op == Op::exchange) {
       replicas[replica].exchange(stage, *action);
       continue;
@@ -247,13 +248,14 @@ std::optional<std::string> check(const Schedule& schedule, const Topology& topol
   std::vector<Call> all(calls.begin(), calls.end());
   all.push_back({Call::Kind::drain});
   try {
-    std::optional<Agenda> previous;
+    std::optional<StepProgram> previous;
     for (const Call& call : all) {
-      Agenda agenda = agenda_of(schedule, topology, call, previous ? &*previous : nullptr);
-      agenda.transfers = order_transfers(topology, agenda.portions);
-      play(agenda, call.kind, schedule.exact || call.kind == Call::Kind::drain, replicas);
+      StepProgram step_program =
+          step_program_of(schedule, topology, call, previous ? &*previous : nullptr);
+      step_program.transfers = order_transfers(topology, step_program.replica_programs);
+      play(step_program, call.kind, schedule.exact || call.kind == Call::Kind::drain, replicas);
       if (call.kind != Call::Kind::infer) {
-        previous = std::move(agenda);
+        previous = std::move(step_program);
       }
     }
   } catch (const Violation& violation) {

@@ -4,7 +4,7 @@
 #include <span>
 #include <string>
 
-#include "runtime/schedule/agenda.h"
+#include "runtime/schedule/step_program.h"
 
 namespace millrace {
 

@@ -11,7 +11,7 @@
 // What tied weights and clipping need goes from neighbour to neighbour. An exchange between distant
 // stages would make the earlier one wait until the later one has come to the same tick.
 
-#include "runtime/schedule/relay.h"
+#include "runtime/schedule/async_round.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace {
@@ -66,11 +66,11 @@ class DelayedRound {
     }
     for (int tie = 0; tick.ends_batch && tie < std::ssize(topology_.ties); ++tie) {
       if (topology_.ties[tie].owner < stage && stage <= topology_.ties[tie].borrower) {
-        ids.push_back({Cargo::tied_gradients, stage, stage - 1, tick.batch, 0, tie});
+        ids.push_back({MessageKind::tied_gradients, stage, stage - 1, tick.batch, 0, tie});
       }
     }
     if (tick.ends_batch && topology_.clips) {
-      ids.push_back({Cargo::squared_norm, stage, stage - 1, tick.batch});
+      ids.push_back({MessageKind::squared_norm, stage, stage - 1, tick.batch});
     }
     return ids;
   }
@@ -98,22 +98,22 @@ class DelayedRound {
     Action update{.op = Op::update, .work = work};
     for (int tie = 0; tie < std::ssize(topology_.ties); ++tie) {
       const auto [owner, borrower] = topology_.ties[tie];
-      const MessageId in{Cargo::tied_gradients, stage + 1, stage, batch, 0, tie};
-      const MessageId out{Cargo::tied_gradients, stage, stage - 1, batch, 0, tie};
+      const MessageId in{MessageKind::tied_gradients, stage + 1, stage, batch, 0, tie};
+      const MessageId out{MessageKind::tied_gradients, stage, stage - 1, batch, 0, tie};
       if (stage == borrower) {
         program.push_back({.op = Op::share_tied, .work = work, .out = {out}});
       } else if (stage == owner) {
         gather.in.push_back(in);
-        update.out.push_back({Cargo::tied_weights, stage, stage + 1, batch, 0, tie});
+        update.out.push_back({MessageKind::tied_weights, stage, stage + 1, batch, 0, tie});
       } else if (owner < stage && stage < borrower) {
         program.push_back({.op = Op::relay, .work = work, .in = {in}, .out = {out}});
       }
     }
     if (topology_.clips && !topology_.is_last(stage)) {
-      gather.in.push_back({Cargo::squared_norm, stage + 1, stage, batch});
+      gather.in.push_back({MessageKind::squared_norm, stage + 1, stage, batch});
     }
     if (topology_.clips && stage > 0) {
-      gather.out.push_back({Cargo::squared_norm, stage, stage - 1, batch});
+      gather.out.push_back({MessageKind::squared_norm, stage, stage - 1, batch});
     }
     if (topology_.clips || !gather.in.empty()) {
       program.push_back(std::move(gather));
@@ -135,10 +135,10 @@ class DelayedRound {
       if (const Tick tick = due_in(0); tick.ends_batch && topology_.clips) {
         Action& pass = round_[stage].emplace_back(Action{Op::pass_norm, {stage, tick.batch}});
         if (stage > 0) {
-          pass.in = {{Cargo::squared_norm, stage - 1, stage, tick.batch}};
+          pass.in = {{MessageKind::squared_norm, stage - 1, stage, tick.batch}};
         }
         if (!topology_.is_last(stage)) {
-          pass.out = {{Cargo::squared_norm, stage, stage + 1, tick.batch}};
+          pass.out = {{MessageKind::squared_norm, stage, stage + 1, tick.batch}};
           news.push_back(pass.out.front());
         }
       }
@@ -153,8 +153,8 @@ class DelayedRound {
       return;
     }
     const Work work{stage, tick.batch};
-    const MessageId in{Cargo::tied_weights, stage - 1, stage, tick.batch, 0, tie};
-    const MessageId out{Cargo::tied_weights, stage, stage + 1, tick.batch, 0, tie};
+    const MessageId in{MessageKind::tied_weights, stage - 1, stage, tick.batch, 0, tie};
+    const MessageId out{MessageKind::tied_weights, stage, stage + 1, tick.batch, 0, tie};
     if (stage == borrower) {
       round_[stage].push_back({.op = Op::adopt_tied, .work = work, .in = {in}});
       return;

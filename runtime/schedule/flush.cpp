@@ -43,16 +43,16 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
   for (int tie = 0; tie < std::ssize(topology.ties); ++tie) {
     const auto [owner, borrower] = topology.ties[tie];
     connect(endings[borrower].share, endings[owner].gather,
-            {Cargo::tied_gradients, borrower, owner, batch, 0, tie});
+            {MessageKind::tied_gradients, borrower, owner, batch, 0, tie});
     connect(endings[owner].update, endings[borrower].adopt,
-            {Cargo::tied_weights, owner, borrower, batch, 0, tie});
+            {MessageKind::tied_weights, owner, borrower, batch, 0, tie});
   }
   // The norm follows the links that exist anyway, and in the direction in which chunks finish.
   for (int chunk = 1; topology.clips && chunk < chunks; ++chunk) {
     connect(endings[chunk].gather, endings[chunk - 1].gather,
-            {Cargo::squared_norm, chunk, chunk - 1, batch});
+            {MessageKind::squared_norm, chunk, chunk - 1, batch});
     connect(endings[chunk - 1].clip, endings[chunk].clip,
-            {Cargo::squared_norm, chunk - 1, chunk, batch});
+            {MessageKind::squared_norm, chunk - 1, chunk, batch});
   }
 
   const auto add = [&](int chunk, Action& action, bool even_if_alone) {

@@ -6,7 +6,7 @@
 
 #include <algorithm>
 
-#include "runtime/schedule/relay.h"
+#include "runtime/schedule/async_round.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace {

@@ -12,8 +12,8 @@
 #include "experiments/output/run_folder.h"
 #include "experiments/output/summary.h"
 #include "experiments/training/initial_weights.h"
-#include "runtime/io/file.h"
 #include "runtime/model/weights.h"
+#include "runtime/util/file.h"
 #include "tests/experiments/helpers.h"
 
 namespace millrace::experiments {

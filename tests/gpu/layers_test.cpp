@@ -82,7 +82,7 @@ struct Mode {
 class GpuLayers : public testing::Test {
  protected:
   void SetUp() override {
-    if (const SystemInfo info = system_info(); !kRehearsal && info.gpus == 0) {
+    if (const SystemInfo info = system_info(); !kWithoutGpu && info.gpus == 0) {
       GTEST_SKIP() << info.why_no_gpus;
     }
   }
@@ -114,7 +114,7 @@ class GpuLayers : public testing::Test {
     train(pipeline, stream);
     train(pipeline, stream);
     for (const StageStats& stage : pipeline.stats().stages) {
-      const bool replays = mode.graphs && !kRehearsal;
+      const bool replays = mode.graphs && !kWithoutGpu;
       EXPECT_EQ(stage.captures, replays ? 1 : 0) << stage.graph_obstacle;
       EXPECT_EQ(stage.replays, replays ? 2 * 5 * 3 : 0) << stage.graph_obstacle;
     }
@@ -181,7 +181,7 @@ TEST_F(GpuLayers, PinnedInputMayBeOverwrittenAtOnce) {
   const Net net = conv_net();
   Pipeline pipeline(net, {.balance = {5, 5}, .channels_last = true}, options);
   const Tensor first = stream[0].input.tensor();
-  const Tensor buffer = kRehearsal ? first.clone() : first.pin_memory();
+  const Tensor buffer = kWithoutGpu ? first.clone() : first.pin_memory();
   for (const auto& [input, target] : stream) {
     pipeline.push(buffer.copy_(input.tensor()), target);
     buffer.fill_(NAN);

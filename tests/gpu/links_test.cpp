@@ -62,13 +62,13 @@ Net awkward_net() {
 class OnGpu : public testing::TestWithParam<Wiring> {
  protected:
   void SetUp() override {
-    if (const SystemInfo info = system_info(); !kRehearsal && info.gpus < GetParam().gpus) {
+    if (const SystemInfo info = system_info(); !kWithoutGpu && info.gpus < GetParam().gpus) {
       GTEST_SKIP() << (info.gpus == 0 ? info.why_no_gpus : "needs two GPUs");
     }
   }
 
   static Options wired(Options options) {
-    if (!kRehearsal) {
+    if (!kWithoutGpu) {
       options.devices = GetParam().devices;
       options.link = GetParam().link;
     }
@@ -152,7 +152,7 @@ TEST_P(OnGpu, GraphedUpdatesMatchPlainOnesAndTheTraceHasDeviceTimes) {
   train(pipeline, stream);
   EXPECT_TRUE(near(pipeline.weights(), plain, 1e-5));
   const StageStats last = pipeline.stats().stages.back();
-  EXPECT_EQ(last.replays, kRehearsal ? 0 : 3 * 12) << last.graph_obstacle;
+  EXPECT_EQ(last.replays, kWithoutGpu ? 0 : 3 * 12) << last.graph_obstacle;
   EXPECT_GT(last.busy_seconds, 0);
   EXPECT_THAT(pipeline.trace(), testing::HasSubstr("backward"));
 }

@@ -7,9 +7,9 @@
 namespace millrace {
 namespace {
 
-/// The weights after two steps in float64, in `pieces` pieces of about as many layers.
+/// The weights after two steps in float64, in `chunks` chunks of about as many layers.
 std::map<std::string, at::Tensor> pipelined(const std::string& model, const std::string& schedule,
-                                            int pieces) {
+                                            int chunks) {
   const models::Shape shape{.height = 16, .width = 16};
   at::manual_seed(0);
   torch::nn::Sequential net = models::make(model, shape);
@@ -18,7 +18,7 @@ std::map<std::string, at::Tensor> pipelined(const std::string& model, const std:
       tensor.set_data(tensor.is_floating_point() ? tensor.detach().to(at::kDouble) : tensor);
     }
   }
-  Plan plan{.balance = std::vector(pieces, static_cast<int>(layer_names(net).size()) / pieces)};
+  Plan plan{.balance = std::vector(chunks, static_cast<int>(layer_names(net).size()) / chunks)};
   plan.balance.back() = -1;
   Pipeline pipeline(net, plan,
                     {.loss = cross_entropy,
@@ -27,7 +27,7 @@ std::map<std::string, at::Tensor> pipelined(const std::string& model, const std:
                      .devices = {"cpu"},
                      .microbatches = 2,
                      .threads = 1,
-                     .recompute = pieces > 1});
+                     .recompute = chunks > 1});
   const auto classes = [&](at::IntArrayRef size) {
     return at::randint(shape.classes, size, at::kLong);
   };

@@ -118,7 +118,7 @@ TEST(Balance, FindsWhatWouldFailInTraining) {
                       .map([](const Tensor& x) { return x.view({-1, kWidth, 1, 1}); })
                       .batch_norm(kWidth)
                       .flatten();
-  // In 4 pieces, the last has one sample.
+  // In 4 chunks, the last has one sample.
   EXPECT_THAT([&] { balance(net, vector_batch(7), in_stages(1, "1f1b")); },
               throws<InvalidArgument>("shape [1, 6], in layer '1': Expected more than 1 value"));
   EXPECT_EQ(net.state().at("1.num_batches_tracked").item<int>(), 0);

@@ -78,7 +78,7 @@ TEST(Planner, MeasuresBothLinksBetweenGpusAndThePipelineTakesTheFaster) {
     Audit::take_counts();
     Engine engine(flatten(net), plan, options, backend);
     train(engine, {batch});
-    EXPECT_EQ(Audit::take_counts().wire_transfers > 0, slow == Link::copy);
+    EXPECT_EQ(Audit::take_counts().communicator_transfers > 0, slow == Link::copy);
   }
 }
 
@@ -121,10 +121,10 @@ TEST(Planner, PredictsPeakMemoryUnderEverySchedule) {
     options.memory_limit = 1 << 30;
     options.max_in_flight = 1;
     const Planning planning = plan_model({layers, batch, system_backend()}, options, Purpose::plan);
-    Rehearsal rehearsal(layers, batch, planning.plan, options, system_backend());
-    const auto measured = measure_peak_memory(rehearsal, system_backend());
+    TimedRun timed_run(layers, batch, planning.plan, options, system_backend());
+    const auto measured = measure_peak_memory(timed_run, system_backend());
     for (int stage = 0; stage < 2; ++stage) {
-      EXPECT_NEAR(planning.forecast.stages[stage].bytes / measured[stage].value(), 1, 0.15)
+      EXPECT_NEAR(planning.estimate.stages[stage].bytes / measured[stage].value(), 1, 0.15)
           << schedule << ", stage " << stage;
     }
   }
@@ -148,7 +148,7 @@ TEST(Planner, KeepsWithinAMemoryLimitOrSaysWhyNot) {
   const Batch batch = wide_batch();
   Options options = staged(2, "online");
   options.balance = {8, 8};
-  const double even = report(net, batch, options).forecast.stages[0].bytes;
+  const double even = report(net, batch, options).estimate.stages[0].bytes;
   options.memory_limit = std::llround(0.8 * even);
   EXPECT_THAT([&] { balance(net, batch, options); },
               throws<DoesNotFit>("a cut of the planner's own"));
@@ -176,7 +176,7 @@ TEST(Planner, AutoGivesAnExactScheduleAndRecomputesOnlyToFit) {
 
   Options plain = staged(2, "1f1b");
   plain.balance = options.balance = {20, 4};
-  options.memory_limit = std::llround(0.95 * report(net, batch, plain).forecast.stages[0].bytes);
+  options.memory_limit = std::llround(0.95 * report(net, batch, plain).estimate.stages[0].bytes);
   EXPECT_TRUE(balance(net, batch, options).recompute);
 }
 
@@ -209,7 +209,7 @@ TEST(Planner, AutoReplicasCopiesAModelThatNoCutCanDivide) {
   EXPECT_EQ(planning.plan.replicas, 2);
   EXPECT_THAT(planning.plan.devices, testing::ElementsAre("cuda:0", "cuda:1"));
 
-  const Plan imagined = plan_hypothesis(planning.profile, options, {.device_count = 4}).plan;
+  const Plan imagined = plan_from_profile(planning.profile, options, {.device_count = 4}).plan;
   EXPECT_EQ(imagined.replicas, 4);
   EXPECT_EQ(imagined.stages(), 1);
 }
@@ -227,8 +227,8 @@ TEST(Planner, ProfilesEachKindOfGpuAndRespectsItsMemory) {
               testing::ElementsAre(testing::Field(&DeviceProfile::name, "big"),
                                    testing::Field(&DeviceProfile::name, "small")));
   EXPECT_THAT(planning.profile.links, testing::Each(testing::Field(&LinkProfile::copies, true)));
-  EXPECT_LE(planning.forecast.stages[2].bytes, 10 * kBytesAnActivation);
-  EXPECT_GT(planning.rehearsals, 0);
+  EXPECT_LE(planning.estimate.stages[2].bytes, 10 * kBytesAnActivation);
+  EXPECT_GT(planning.timed_runs, 0);
   EXPECT_THAT(Audit::findings(), testing::IsEmpty());
 }
 

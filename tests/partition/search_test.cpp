@@ -32,29 +32,29 @@ Profile uniform(int layers) {
           .devices = {{.layers = std::vector(layers, cost)}}};
 }
 
-Scenario on(int stages, const Schedule& schedule, int microbatches = 1, double memory = 1e18) {
-  Scenario scenario{.schedule = &schedule,
-                    .topology = {.stages = stages, .delay_per_stage = 2},
-                    .batch_size = 8,
-                    .microbatches = microbatches};
+Candidate on(int stages, const Schedule& schedule, int microbatches = 1, double memory = 1e18) {
+  Candidate candidate{.schedule = &schedule,
+                      .topology = {.stages = stages, .delay_per_stage = 2},
+                      .batch_size = 8,
+                      .microbatches = microbatches};
   for (int stage = 0; stage < stages; ++stage) {
-    scenario.seats.push_back({.device = stage, .memory_limit = memory});
+    candidate.devices.push_back({.device = stage, .memory_limit = memory});
   }
-  return scenario;
+  return candidate;
 }
 
-Forecast forecast_of(const Profile& profile, const Scenario& scenario,
-                     const std::vector<int>& balance) {
-  return Forecaster(profile, scenario).forecast(balance);
+CostEstimate estimate_of(const Profile& profile, const Candidate& candidate,
+                         const std::vector<int>& balance) {
+  return CostModel(profile, candidate).estimate(balance);
 }
 
-std::vector<int> chosen(const Profile& profile, const Scenario& scenario) {
-  return best_cuts(profile, scenario).at(0).balance;
+std::vector<int> chosen(const Profile& profile, const Candidate& candidate) {
+  return best_cuts(profile, candidate).at(0).balance;
 }
 
-TEST(Forecast, GivesEachSchedulesTextbookStep) {
-  const auto step = [](const Scenario& scenario) {
-    return forecast_of(uniform(4), scenario, {1, 1, 1, 1}).step_seconds;
+TEST(CostEstimate, GivesEachSchedulesTextbookStep) {
+  const auto step = [](const Candidate& candidate) {
+    return estimate_of(uniform(4), candidate, {1, 1, 1, 1}).step_seconds;
   };
   for (const Schedule* schedule : {&kOnline, &kPipeDream, &kPartime}) {
     EXPECT_DOUBLE_EQ(step(on(4, *schedule)), 3) << schedule->name;
@@ -64,41 +64,41 @@ TEST(Forecast, GivesEachSchedulesTextbookStep) {
   EXPECT_DOUBLE_EQ(step(on(4, kOneFOneB, 8)), 11 * 3.0 / 8);
   EXPECT_DOUBLE_EQ(step(on(4, kZeroBubble, 8)), 3 + 3 * 1.0 / 8);
 
-  Scenario on_two_cores = on(4, kOnline);
-  for (Seat& seat : on_two_cores.seats) {
-    seat = {.lanes = 2};
+  Candidate on_two_cores = on(4, kOnline);
+  for (StageDevice& stage_device : on_two_cores.devices) {
+    stage_device = {.lanes = 2};
   }
   EXPECT_DOUBLE_EQ(step(on_two_cores), 6);
 }
 
-TEST(Forecast, LetsOnlyTheLongerDelayHideATransfer) {
+TEST(CostEstimate, LetsOnlyTheLongerDelayHideATransfer) {
   const auto step = [](const Schedule& schedule) {
-    Scenario scenario = on(2, schedule);
-    scenario.seats[0].link.latency = 1;
-    return forecast_of(uniform(2), scenario, {1, 1}).step_seconds;
+    Candidate candidate = on(2, schedule);
+    candidate.devices[0].link.latency = 1;
+    return estimate_of(uniform(2), candidate, {1, 1}).step_seconds;
   };
   EXPECT_DOUBLE_EQ(step(kOnline), 3);
   EXPECT_DOUBLE_EQ(step(kPipeDream), (3 + 1 + 3 + 1) / 2.0);
 }
 
-TEST(Forecast, CountsTheActivationsAndVersionsThatAScheduleHolds) {
+TEST(CostEstimate, CountsTheActivationsAndVersionsThatAScheduleHolds) {
   Profile profile = uniform(4);
   profile.layers[0] = {.parameter_bytes = 10, .gradient_bytes = 10, .optimizer_bytes = 20};
-  const auto first_stage = [&](const Scenario& s) {
-    return forecast_of(profile, s, {1, 1, 1, 1}).stages[0].bytes;
+  const auto first_stage = [&](const Candidate& s) {
+    return estimate_of(profile, s, {1, 1, 1, 1}).stages[0].bytes;
   };
   constexpr double kState = 10 + 10 + 20;
   EXPECT_EQ(first_stage(on(4, kPartime)), kState + 800);
   EXPECT_EQ(first_stage(on(4, kPipeDream)), kState + 4 * (800 + 10));
   EXPECT_EQ(first_stage(on(4, kOnline)), kState + 7 * (800 + 10));
   // These also hold the sum of the gradients.
-  Scenario split = on(4, kOnline, 8);
+  Candidate split = on(4, kOnline, 8);
   EXPECT_EQ(first_stage(split), kState + 10 + 2 * 10 + 7 * 100);
   split.takes_trial_steps = true;
   EXPECT_EQ(first_stage(split), kState + 10 + 3 * 10 + 7 * 100);
   EXPECT_EQ(first_stage(on(4, kGPipe, 8)), kState + 10 + 8 * 100);
   EXPECT_EQ(first_stage(on(4, kOneFOneB, 8)), kState + 10 + 4 * 100);
-  Scenario recomputing = on(4, kGPipe, 8);
+  Candidate recomputing = on(4, kGPipe, 8);
   recomputing.recompute = true;
   EXPECT_EQ(first_stage(recomputing), kState + 10 + 100);
 }
@@ -107,7 +107,7 @@ TEST(Search, EqualsBruteForceWithTransfersMemoryAndUnequalDevices) {
   std::mt19937 random(1);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   int refused = 0;
-  for (int trial = 0; trial < 300; ++trial) {
+  for (int dry_run = 0; dry_run < 300; ++dry_run) {
     Profile profile = uniform(4 + below(5));
     profile.devices.push_back(profile.devices[0]);
     for (int layer = 0; layer < profile.layer_count(); ++layer) {
@@ -119,34 +119,36 @@ TEST(Search, EqualsBruteForceWithTransfersMemoryAndUnequalDevices) {
                                 .workspace_bytes = below(900)};
       }
     }
-    Scenario scenario = trial % 2 == 0 ? on(2 + below(3), kOnline) : on(2 + below(3), kOneFOneB, 4);
-    for (Seat& seat : scenario.seats) {
-      seat = {below(2), seat.device, 1, 3000.0 + below(20000), {.bandwidth = 10.0 + below(90)}};
+    Candidate candidate =
+        dry_run % 2 == 0 ? on(2 + below(3), kOnline) : on(2 + below(3), kOneFOneB, 4);
+    for (StageDevice& stage_device : candidate.devices) {
+      stage_device = {
+          below(2), stage_device.device, 1, 3000.0 + below(20000), {.bandwidth = 10.0 + below(90)}};
     }
 
-    const Forecaster forecaster(profile, scenario);
+    const CostModel cost_model(profile, candidate);
     double least = kImpossible;
     for (const auto& balance :
-         all_cuts(std::vector<bool>(profile.layers.size()), scenario.topology.stages)) {
-      const Forecast forecast = forecaster.forecast(balance);
+         all_cuts(std::vector<bool>(profile.layers.size()), candidate.topology.stages)) {
+      const CostEstimate estimate = cost_model.estimate(balance);
       double worst = 0;
       for (int stage = 0, first = 0; stage < std::ssize(balance); first += balance[stage++]) {
         const double link = first == 0 ? 0
                                        : profile.layers[first - 1].cut_bytes /
-                                             scenario.seats[stage - 1].link.bandwidth;
-        worst = std::max({worst, link, forecast.pieces[stage].total()});
+                                             candidate.devices[stage - 1].link.bandwidth;
+        worst = std::max({worst, link, estimate.chunks[stage].total()});
       }
-      least = forecast.fits ? std::min(least, worst) : least;
+      least = estimate.fits ? std::min(least, worst) : least;
     }
-    const std::optional<Cut> cut = best_cut(time_problem(profile, scenario, forecaster));
-    const std::vector<Proposal> proposals = best_cuts(profile, scenario);
-    ASSERT_EQ(cut.has_value(), least != kImpossible) << trial;
-    ASSERT_EQ(proposals.empty(), !cut) << trial;
+    const std::optional<Cut> cut = best_cut(time_problem(profile, candidate, cost_model));
+    const std::vector<CandidateCut> cuts = best_cuts(profile, candidate);
+    ASSERT_EQ(cut.has_value(), least != kImpossible) << dry_run;
+    ASSERT_EQ(cuts.empty(), !cut) << dry_run;
     refused += cut ? 0 : 1;
     if (cut) {
-      ASSERT_DOUBLE_EQ(cut->bottleneck, least) << trial;
-      ASSERT_LE(proposals[0].forecast.step_seconds, forecaster.forecast(cut->balance).step_seconds);
-      ASSERT_TRUE(proposals[0].forecast.fits);
+      ASSERT_DOUBLE_EQ(cut->bottleneck, least) << dry_run;
+      ASSERT_LE(cuts[0].estimate.step_seconds, cost_model.estimate(cut->balance).step_seconds);
+      ASSERT_TRUE(cuts[0].estimate.fits);
     }
   }
   EXPECT_THAT(refused, testing::AllOf(testing::Gt(10), testing::Lt(200)));
@@ -155,9 +157,9 @@ TEST(Search, EqualsBruteForceWithTransfersMemoryAndUnequalDevices) {
 TEST(Search, GivesAFasterDeviceMoreLayers) {
   Profile profile = uniform(8);
   profile.devices.push_back({.layers = std::vector<LayerCost>(8, {.forward = 1})});
-  Scenario scenario = on(2, kOnline);
-  scenario.seats[1].kind = 1;
-  EXPECT_THAT(chosen(profile, scenario), ElementsAre(2, 6));
+  Candidate candidate = on(2, kOnline);
+  candidate.devices[1].kind = 1;
+  EXPECT_THAT(chosen(profile, candidate), ElementsAre(2, 6));
 }
 
 TEST(Search, CutsEvenlyOnOneSharedDevice) {
@@ -165,11 +167,11 @@ TEST(Search, CutsEvenlyOnOneSharedDevice) {
   for (int layer = 0; layer < 40; ++layer) {
     profile.devices[0].layers[layer].forward += 1e-3 / (layer + 3);
   }
-  Scenario scenario = on(4, kOnline);
-  for (Seat& seat : scenario.seats) {
-    seat.device = 0;
+  Candidate candidate = on(4, kOnline);
+  for (StageDevice& stage_device : candidate.devices) {
+    stage_device.device = 0;
   }
-  EXPECT_THAT(chosen(profile, scenario), testing::Each(10));
+  EXPECT_THAT(chosen(profile, candidate), testing::Each(10));
 }
 
 TEST(Search, GivesUpEvennessForASmallerTransfer) {
@@ -188,9 +190,9 @@ TEST(Search, MovesTheCutToFitInMemory) {
 }
 
 TEST(Search, SaysByHowMuchNothingFitsAndWhatWouldHelp) {
-  const std::vector scenarios{on(2, kGPipe, 4, 2000)};
-  ASSERT_TRUE(best_proposals(uniform(8), scenarios).empty());
-  EXPECT_THAT([&] { refuse_scenarios(uniform(8), scenarios); },
+  const std::vector candidates{on(2, kGPipe, 4, 2000)};
+  ASSERT_TRUE(best_cuts(uniform(8), candidates).empty());
+  EXPECT_THAT([&] { refuse_candidates(uniform(8), candidates); },
               testing::ThrowsMessage<DoesNotFit>(testing::AllOf(
                   HasSubstr("needs 3.13 KiB, which is 1.18 KiB over its limit of 1.95 KiB"),
                   HasSubstr("recomputation; the schedule '1f1b' with 4 micro-batches; 4 stages"),
@@ -199,10 +201,10 @@ TEST(Search, SaysByHowMuchNothingFitsAndWhatWouldHelp) {
 
 TEST(Search, PicksAnotherScheduleOrRecomputationOnlyIfThatPays) {
   const auto pick = [](const Profile& profile, double memory) {
-    std::vector scenarios{on(2, kOneFOneB, 4, memory), on(2, kGPipe, 4, memory),
-                          on(2, kZeroBubble, 4, memory), on(2, kOneFOneB, 4, memory)};
-    scenarios.back().recompute = true;
-    return best_proposals(profile, scenarios).at(0).scenario;
+    std::vector candidates{on(2, kOneFOneB, 4, memory), on(2, kGPipe, 4, memory),
+                           on(2, kZeroBubble, 4, memory), on(2, kOneFOneB, 4, memory)};
+    candidates.back().recompute = true;
+    return best_cuts(profile, candidates).at(0).candidate;
   };
   Profile profile = uniform(8);
   EXPECT_EQ(pick(profile, 1e9), 2);
@@ -216,21 +218,21 @@ TEST(Search, PicksAnotherScheduleOrRecomputationOnlyIfThatPays) {
 TEST(Search, TakesNoMoreStagesThanHelp) {
   Profile profile = uniform(4);
   profile.devices[0].layers[0].forward = 7;
-  const std::vector scenarios{on(1, kOnline), on(2, kOnline), on(3, kOnline), on(4, kOnline)};
-  EXPECT_THAT(best_proposals(profile, scenarios).at(0).balance, ElementsAre(1, 3));
+  const std::vector candidates{on(1, kOnline), on(2, kOnline), on(3, kOnline), on(4, kOnline)};
+  EXPECT_THAT(best_cuts(profile, candidates).at(0).balance, ElementsAre(1, 3));
 }
 
-Scenario replicated(Scenario scenario, int replicas, double bandwidth) {
-  scenario.topology.replicas = replicas;
-  for (Seat& seat : scenario.seats) {
-    seat.replica_link.bandwidth = bandwidth;
+Candidate replicated(Candidate candidate, int replicas, double bandwidth) {
+  candidate.topology.replicas = replicas;
+  for (StageDevice& stage_device : candidate.devices) {
+    stage_device.replica_link.bandwidth = bandwidth;
   }
-  return scenario;
+  return candidate;
 }
 
-TEST(Forecast, SharesOutTheMicrobatchesAndAddsAnAllReduce) {
+TEST(CostEstimate, SharesOutTheMicrobatchesAndAddsAnAllReduce) {
   const auto step = [](int replicas) {
-    return forecast_of(uniform(4), replicated(on(1, kOneFOneB, 8), replicas, 2), {4}).step_seconds;
+    return estimate_of(uniform(4), replicated(on(1, kOneFOneB, 8), replicas, 2), {4}).step_seconds;
   };
   // A micro-batch takes 1.5 s, and a ring sends the 4 bytes 2 (R - 1) / R times.
   EXPECT_DOUBLE_EQ(step(4), 2 * 1.5 + 3);
@@ -241,9 +243,9 @@ TEST(Search, TakesReplicasUnlessTheirLinkOrTheMemoryFavoursStages) {
   Profile profile = uniform(4);
   std::ranges::for_each(profile.layers, [](LayerSizes& layer) { layer.parameter_bytes = 1000; });
   const auto stages = [&](double bandwidth, double memory) {
-    const std::vector scenarios{replicated(on(1, kOneFOneB, 4, memory), 2, bandwidth),
-                                on(2, kOneFOneB, 4, memory)};
-    return best_proposals(profile, scenarios).at(0).balance.size();
+    const std::vector candidates{replicated(on(1, kOneFOneB, 4, memory), 2, bandwidth),
+                                 on(2, kOneFOneB, 4, memory)};
+    return best_cuts(profile, candidates).at(0).balance.size();
   };
   EXPECT_EQ(stages(100, 1e9), 1);
   EXPECT_EQ(stages(1, 1e9), 2);
@@ -259,17 +261,17 @@ TEST(Search, AdvisesOnMicrobatchesByTheirFixedCost) {
 }
 
 TEST(Search, CorrectsTheCutByWhatWholeStagesTook) {
-  const std::vector scenarios{on(2, kOnline)};
-  const Proposal even = best_proposals(uniform(12), scenarios).at(0);
-  const Timing usual{.pieces = {{18, 36, 0}, {6, 12, 0}}};
-  const Timing disturbed{.pieces = {{18, 36, 0}, {600, 1200, 0}}};
-  std::vector<TimedProposal> runs(8, {even, usual});
+  const std::vector candidates{on(2, kOnline)};
+  const CandidateCut even = best_cuts(uniform(12), candidates).at(0);
+  const Timing usual{.chunks = {{18, 36, 0}, {6, 12, 0}}};
+  const Timing disturbed{.chunks = {{18, 36, 0}, {600, 1200, 0}}};
+  std::vector<TimedCandidateCut> runs(8, {even, usual});
   runs[1].timing = disturbed;
-  EXPECT_THAT(chosen(calibrate(uniform(12), scenarios, runs), scenarios[0]), ElementsAre(4, 8));
+  EXPECT_THAT(chosen(calibrate(uniform(12), candidates, runs), candidates[0]), ElementsAre(4, 8));
 
   // One run on a core that happens to be a third slower moves no cut.
-  const std::vector<TimedProposal> once{{even, {.pieces = {{9, 18, 0}, {6, 12, 0}}}}};
-  EXPECT_THAT(chosen(calibrate(uniform(12), scenarios, once), scenarios[0]), ElementsAre(6, 6));
+  const std::vector<TimedCandidateCut> once{{even, {.chunks = {{9, 18, 0}, {6, 12, 0}}}}};
+  EXPECT_THAT(chosen(calibrate(uniform(12), candidates, once), candidates[0]), ElementsAre(6, 6));
 }
 
 TEST(Search, KnowsTheSimpleCuts) {

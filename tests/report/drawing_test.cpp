@@ -81,9 +81,9 @@ TEST(LineChart, AMissingValueBreaksTheLine) {
 Track steps_of(int batches, int microbatches, int pause) {
   Track track;
   for (int batch = 0; batch < batches; ++batch) {
-    for (int piece = 0; piece < microbatches; ++piece) {
-      const double start = batch + piece / 16.0 + (batch >= pause ? 100 : 0);
-      track.spans.push_back({"forward", start, start + 1 / 32.0, 1.0 * batch, 1.0 * piece});
+    for (int microbatch = 0; microbatch < microbatches; ++microbatch) {
+      const double start = batch + microbatch / 16.0 + (batch >= pause ? 100 : 0);
+      track.spans.push_back({"forward", start, start + 1 / 32.0, 1.0 * batch, 1.0 * microbatch});
     }
   }
   return track;

@@ -133,8 +133,8 @@ TEST_P(Ordering, NoWorkerWaitsForItsGpuAndOneThreadUsesNccl) {
   train(engine, image_batches(std::vector(10, 4)));
   const Audit::Counts counts = Audit::take_counts();
   EXPECT_EQ(counts.worker_synchronizations, 0);
-  EXPECT_EQ(counts.threads_using_wires, 1);
-  EXPECT_GE(counts.wire_transfers, 10 * 3 * 2);
+  EXPECT_EQ(counts.threads_using_communicators, 1);
+  EXPECT_GE(counts.communicator_transfers, 10 * 3 * 2);
   EXPECT_GE(counts.pinned_buffers, 10 * 4);
 }
 

@@ -9,9 +9,9 @@
 #include <csignal>
 #include <fstream>
 
-#include "runtime/checkpoint/store.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/checkpoint_store.h"
 #include "runtime/util/crc32c.h"
+#include "runtime/util/file.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 

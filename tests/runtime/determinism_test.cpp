@@ -41,7 +41,7 @@ std::vector<Batch> float_images(int count) {
   return batches(std::vector(count, 8), [](int rows) { return image_batch(rows, at::kFloat); });
 }
 
-const std::vector<int> kFourPieces{3, 3, 3, 3};
+const std::vector<int> kFourChunks{3, 3, 3, 3};
 
 using Determinism = PerSchedule;
 INSTANTIATE_TEST_SUITE_P(All, Determinism, testing::ValuesIn(kPipelined), name_of_schedule);
@@ -49,25 +49,25 @@ INSTANTIATE_TEST_SUITE_P(All, Determinism, testing::ValuesIn(kPipelined), name_o
 TEST_P(Determinism, TwoRunsGiveTheSameBitsWhateverTheTiming) {
   options_.optimizer = Adam{.lr = 0.01};
   const std::vector<Batch> stream = float_images(16);
-  const State first = trained(noisy_net(), kFourPieces, options_, stream);
-  EXPECT_TRUE(identical(trained(noisy_net(), kFourPieces, options_, stream), first));
+  const State first = trained(noisy_net(), kFourChunks, options_, stream);
+  EXPECT_TRUE(identical(trained(noisy_net(), kFourChunks, options_, stream), first));
   options_.max_in_flight = 1;
-  EXPECT_TRUE(identical(trained(noisy_net(), kFourPieces, options_, stream), first));
+  EXPECT_TRUE(identical(trained(noisy_net(), kFourChunks, options_, stream), first));
   options_.seed = 1;
-  EXPECT_FALSE(near(trained(noisy_net(), kFourPieces, options_, stream), first, 1e-4));
+  EXPECT_FALSE(near(trained(noisy_net(), kFourChunks, options_, stream), first, 1e-4));
 }
 
 TEST_P(Determinism, RecomputationKeepsMasksAndStatistics) {
   const std::vector<Batch> stream = float_images(10);
-  const State kept = trained(noisy_net(), kFourPieces, options_, stream);
+  const State kept = trained(noisy_net(), kFourChunks, options_, stream);
   options_.recompute = true;
-  EXPECT_TRUE(identical(trained(noisy_net(), kFourPieces, options_, stream), kept));
+  EXPECT_TRUE(identical(trained(noisy_net(), kFourChunks, options_, stream), kept));
 }
 
 TEST_P(Determinism, EvaluatingPredictingAndReadingWeightsLeaveNoTrace) {
   const std::vector<Batch> stream = float_images(10);
   const Net net = noisy_net();
-  Pipeline pipeline(net, plan_for(options_, kFourPieces), options_);
+  Pipeline pipeline(net, plan_for(options_, kFourChunks), options_);
   for (const auto& [input, target] : stream) {
     pipeline.evaluate(input, target);
     pipeline.push(input, target);
@@ -76,14 +76,14 @@ TEST_P(Determinism, EvaluatingPredictingAndReadingWeightsLeaveNoTrace) {
   }
   pipeline.drain();
   const State watched = net.state();
-  EXPECT_TRUE(identical(watched, trained(noisy_net(), kFourPieces, options_, stream)));
+  EXPECT_TRUE(identical(watched, trained(noisy_net(), kFourChunks, options_, stream)));
 }
 
 TEST_P(Determinism, LeavesTheGlobalGeneratorAlone) {
   const std::vector<Batch> stream = float_images(3);
   noisy_net();
   const Tensor expected = at::rand({4});
-  trained(noisy_net(), kFourPieces, options_, stream);
+  trained(noisy_net(), kFourChunks, options_, stream);
   EXPECT_TRUE(near(at::rand({4}), expected, 0));
 }
 
@@ -94,9 +94,9 @@ TEST(Draws, DependOnNeitherTheCutNorTheExactSchedule) {
   const State uncut = trained(noisy_net(), {12}, options, stream);
   for (const std::string& schedule : kSynchronous) {
     options.schedule = schedule;
-    for (const int pieces : {1, 2, 4}) {
-      EXPECT_TRUE(identical(trained(noisy_net(), even_balance(12, pieces), options, stream), uncut))
-          << schedule << " in " << pieces;
+    for (const int chunks : {1, 2, 4}) {
+      EXPECT_TRUE(identical(trained(noisy_net(), even_balance(12, chunks), options, stream), uncut))
+          << schedule << " in " << chunks;
     }
   }
 }

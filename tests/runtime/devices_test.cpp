@@ -7,7 +7,7 @@
 #include <fstream>
 #include <future>
 
-#include "runtime/device/courier.h"
+#include "runtime/comm/comm_thread.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/device/spin_limiter.h"
 #include "runtime/util/errors.h"
@@ -139,7 +139,7 @@ struct StuckBackend : Backend {
     using Stream::Stream;
     std::unique_ptr<Event> new_event(bool) override { return std::make_unique<Moment>(false); }
   };
-  struct StuckWire : Wire {
+  struct StuckCommunicator : Communicator {
     void transmit(std::span<const Tensor>, Stream&, std::span<const Tensor>, Stream&) override {}
     void all_reduce(std::span<const Tensor>, std::span<const std::unique_ptr<Stream>>) override {}
     [[nodiscard]] bool is_aborted() const override { return aborted; }
@@ -154,20 +154,21 @@ struct StuckBackend : Backend {
   [[nodiscard]] at::Device memory_of(at::Device) const override { return at::kCPU; }
 };
 
-TEST(Courier, AbortsATransferThatNeverArrives) {
+TEST(CommThread, AbortsATransferThatNeverArrives) {
   StuckBackend backend;
-  Route route(backend, {at::kCUDA, 0}, {at::kCUDA, 1}, std::make_unique<StuckBackend::StuckWire>());
+  Route route(backend, {at::kCUDA, 0}, {at::kCUDA, 1},
+              std::make_unique<StuckBackend::StuckCommunicator>());
   std::promise<std::string> failure;
   {
-    Courier courier(
-        {route.wire()},
+    CommThread comm_thread(
+        {route.communicator()},
         [&](const std::exception_ptr& error) { failure.set_value(message_of(error)); },
         std::chrono::milliseconds(30));
-    courier.send(route, {.ready = std::make_shared<StuckBackend::Moment>(true)},
-                 [](const auto&) {});
+    comm_thread.send(route, {.ready = std::make_shared<StuckBackend::Moment>(true)},
+                     [](const auto&) {});
     EXPECT_THAT(failure.get_future().get(), testing::HasSubstr("has not arrived"));
   }
-  EXPECT_TRUE(route.wire()->is_aborted());
+  EXPECT_TRUE(route.communicator()->is_aborted());
 }
 
 }  // namespace

@@ -105,7 +105,7 @@ class Failure : public PerSchedule {
     return std::nullopt;
   }
 
-  /// 8 layers, of which "2" is `suspect` and lies in the second of four pieces.
+  /// 8 layers, of which "2" is `suspect` and lies in the second of four chunks.
   static Net with_layer(const std::function<Tensor(const Tensor&)>& suspect) {
     Net net;
     net.linear(kWidth, kWidth).tanh().map(suspect).linear(kWidth, kWidth).tanh();

@@ -165,8 +165,8 @@ TEST(GpuCosts, ReplicasOnGpusOfTheirOwnAllReduceFromOneThread) {
     Audit::take_counts();
     train(engine, stream);
     const Audit::Counts counts = Audit::take_counts();
-    EXPECT_EQ(counts.wire_all_reduces, link == Link::copy ? 0 : 3 * 2);
-    EXPECT_EQ(counts.threads_using_wires, link == Link::copy ? 0 : 1);
+    EXPECT_EQ(counts.communicator_all_reduces, link == Link::copy ? 0 : 3 * 2);
+    EXPECT_EQ(counts.threads_using_communicators, link == Link::copy ? 0 : 1);
     EXPECT_EQ(counts.worker_synchronizations, 0);
     EXPECT_TRUE(identical(net.state(), expected));
     EXPECT_THAT(Audit::findings(), testing::IsEmpty());

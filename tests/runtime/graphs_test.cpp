@@ -20,7 +20,7 @@ struct GraphedRun {
   std::vector<StageStats> stages{};
 };
 
-/// Two streams on four pieces, with an evaluation in each. `state` has the results too.
+/// Two streams on four chunks, with an evaluation in each. `state` has the results too.
 GraphedRun run_on_gpus(const Net& net, Options options, bool graphs,
                        const std::vector<Batch>& stream) {
   options.devices = options.devices.size() > 1 ? options.devices : std::vector<std::string>{"cuda"};

@@ -1,10 +1,10 @@
 // From a launcher's variables and the hosts to ranks, devices and threads.
 
-#include "runtime/ranks/launch.h"
+#include "runtime/comm/launch.h"
 
 #include <millrace/error.h>
 
-#include "runtime/engine/seating.h"
+#include "runtime/engine/placement.h"
 #include "tests/support/checks.h"
 
 namespace millrace::test {
@@ -85,23 +85,23 @@ TEST(Launch, ReadsSlurmsNodeLists) {
   EXPECT_EQ(first_host_of("r[1-2]-n[03-04].ib"), "r1-n03.ib");
 }
 
-TEST(Seating, GivesEachProcessAGpuOfItsHost) {
+TEST(WorkerDevices, GivesEachProcessAGpuOfItsHost) {
   const auto gpu = [](int number) { return at::Device(at::kCUDA, number); };
-  const Roster roster{{"a", "", 1, 2}, {"b", "", 1, 4}, {"a", "", 1, 2}, {"b", "", 1, 4}};
-  const Seating any = seat_across(roster, 6, {gpu(0)}, /*any_gpus=*/true, 0);
+  const RankInfos rank_infos{{"a", "", 1, 2}, {"b", "", 1, 4}, {"a", "", 1, 2}, {"b", "", 1, 4}};
+  const WorkerDevices any = place_across_ranks(rank_infos, 6, {gpu(0)}, /*any_gpus=*/true, 0);
   EXPECT_THAT(any.ranks, testing::ElementsAre(0, 0, 1, 2, 2, 3));
   EXPECT_EQ(any.devices, std::vector({gpu(0), gpu(0), gpu(0), gpu(1), gpu(1), gpu(1)}));
-  EXPECT_EQ(seat_across(roster, 4, {gpu(3), gpu(3), gpu(1)}, false, 0).devices,
+  EXPECT_EQ(place_across_ranks(rank_infos, 4, {gpu(3), gpu(3), gpu(1)}, false, 0).devices,
             std::vector({gpu(3), gpu(3), gpu(1), gpu(1)}));
-  EXPECT_THAT([&] { seat_across(roster, 4, {gpu(0), at::kCPU}, false, 0); },
+  EXPECT_THAT([&] { place_across_ranks(rank_infos, 4, {gpu(0), at::kCPU}, false, 0); },
               throws<InvalidArgument>("one kind"));
 }
 
-TEST(Seating, SharesCoresOnlyAmongTheProcessesThatHaveThemInCommon) {
-  const auto threads = [](const Roster& roster, int workers, int given = 0) {
-    return seat_across(roster, workers, {at::kCPU}, true, given).threads_per_cpu_stage;
+TEST(WorkerDevices, SharesCoresOnlyAmongTheProcessesThatHaveThemInCommon) {
+  const auto threads = [](const RankInfos& rank_infos, int workers, int given = 0) {
+    return place_across_ranks(rank_infos, workers, {at::kCPU}, true, given).threads_per_cpu_stage;
   };
-  const Member unbound{"a", "0-7", 8};
+  const RankInfo unbound{"a", "0-7", 8};
   EXPECT_EQ(threads({unbound, unbound}, 2), 4);
   EXPECT_EQ(threads({unbound, unbound}, 4), 2);
   EXPECT_EQ(threads({unbound, unbound}, 1), 8);

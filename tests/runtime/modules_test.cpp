@@ -162,9 +162,9 @@ testing::AssertionResult trains_as_plain(const Stateful::Body& body, const Tenso
     pipeline.push(input, target);
     plain->zero_grad();
     const Tensors inputs = input.tensor().tensor_split(4);
-    for (int piece = 0; piece < 4; ++piece) {
-      const Tensor labels = target.tensor().tensor_split(4)[piece];
-      cross_entropy(plain->forward(inputs[piece]), labels).div(4).backward();
+    for (int microbatch = 0; microbatch < 4; ++microbatch) {
+      const Tensor labels = target.tensor().tensor_split(4)[microbatch];
+      cross_entropy(plain->forward(inputs[microbatch]), labels).div(4).backward();
     }
     plain->parameters()[0].variable_data().sub_(plain->parameters()[0].grad(), 0.1);
   }

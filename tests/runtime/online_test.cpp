@@ -4,7 +4,7 @@
 
 #include <cmath>
 
-#include "runtime/engine/intake.h"
+#include "runtime/engine/microbatch.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 #include "tests/support/ranks.h"

@@ -147,8 +147,8 @@ TEST_P(Calls, EveryStageComputesInBfloat16) {
   };
   const auto make = [&] {
     Net net(at::kFloat);
-    for (int piece = 0; piece < 4; ++piece) {
-      net.linear(kWidth, piece < 3 ? kWidth : kClasses).map(watch);
+    for (int chunk = 0; chunk < 4; ++chunk) {
+      net.linear(kWidth, chunk < 3 ? kWidth : kClasses).map(watch);
     }
     return net;
   };

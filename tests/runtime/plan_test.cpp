@@ -1,7 +1,7 @@
 #include <millrace/error.h>
 #include <millrace/plan.h>
 
-#include "runtime/plan/cut.h"
+#include "runtime/schedule/cut.h"
 #include "tests/support/checks.h"
 
 namespace millrace::test {

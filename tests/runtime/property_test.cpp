@@ -56,10 +56,10 @@ Net random_net(int seed, bool may_tie) {
   return net;
 }
 
-std::vector<int> random_balance(Dice& dice, int layers, int pieces) {
-  std::vector<int> balance(pieces, 1);
-  for (int left = layers - pieces; left > 0; --left) {
-    ++balance[dice.between(0, pieces - 1)];
+std::vector<int> random_balance(Dice& dice, int layers, int chunks) {
+  std::vector<int> balance(chunks, 1);
+  for (int left = layers - chunks; left > 0; --left) {
+    ++balance[dice.between(0, chunks - 1)];
   }
   return balance;
 }

@@ -12,7 +12,7 @@
 #include <cmath>
 #include <csignal>
 
-#include "runtime/ranks/world.h"
+#include "runtime/comm/world.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
@@ -240,15 +240,15 @@ TEST_F(Ranks, EndATransferThatIsHalfDoneWhenTheyClose) {
   if (rank() == 2) {
     return;
   }
-  const std::unique_ptr<Circle> circle = world_of({})->connect("half done", {0, 1});
+  const std::unique_ptr<ProcessGroup> group = world_of({})->connect("half done", {0, 1});
   const Tensors large{at::zeros({16 << 20})};
   const std::jthread closer([&] {
     std::this_thread::sleep_for(std::chrono::milliseconds(100));
-    circle->close();
+    group->close();
   });
   const auto go_on = [&] {
     while (true) {
-      rank() == 0 ? circle->exchange(large, {}) : circle->exchange({}, large);
+      rank() == 0 ? group->exchange(large, {}) : group->exchange({}, large);
     }
   };
   EXPECT_ANY_THROW(go_on());
@@ -260,25 +260,27 @@ TEST_F(Ranks, SurviveWritingToAConnectionThatHasClosed) {
 }
 
 /// Those of this process, as the audit notes them.
-std::vector<Audit::Crossing> crossings_of(const Setup& setup, const Topology& topology,
-                                          const Agenda& agenda) {
+std::vector<Audit::Crossing> crossings_of(const Placement& placement, const Topology& topology,
+                                          const StepProgram& step_program) {
   std::vector<Audit::Crossing> crossings;
-  for (const auto& [replica, stage, action] : order_transfers(topology, agenda.portions)) {
-    std::set<int> ranks{setup.ranks[setup.worker_of(replica, stage)]};
-    const bool is_own_action = ranks.contains(setup.rank);
+  for (const auto& [replica, stage, action] :
+       order_transfers(topology, step_program.replica_programs)) {
+    std::set<int> ranks{placement.ranks[placement.worker_of(replica, stage)]};
+    const bool is_own_action = ranks.contains(placement.rank);
     const bool reduces = action->op == Op::reduce;
-    for (int other = 0; other < setup.replicas; ++other) {
-      ranks.insert(setup.ranks[reduces ? setup.worker_of(other, stage)
-                                       : setup.worker_of(replica, peer_of(topology, *action))]);
+    for (int other = 0; other < placement.replicas; ++other) {
+      ranks.insert(
+          placement.ranks[reduces ? placement.worker_of(other, stage)
+                                  : placement.worker_of(replica, peer_of(topology, *action))]);
     }
     // Under partime, a stage has no gradient to pass on until one has reached it.
     const auto has_a_tensor = [&](const MessageId& id) {
-      return setup.schedule != &kPartime || id.cargo != Cargo::gradient ||
+      return placement.schedule != &kPartime || id.kind != MessageKind::gradient ||
              id.batch >= std::int64_t{2} * (topology.stages - 1 - id.from);
     };
     const std::size_t out = std::ranges::count_if(action->out, has_a_tensor);
     const std::size_t in = std::ranges::count_if(action->in, has_a_tensor);
-    if (ranks.size() > 1 && ranks.contains(setup.rank) && (reduces || out + in > 0)) {
+    if (ranks.size() > 1 && ranks.contains(placement.rank) && (reduces || out + in > 0)) {
       crossings.push_back({.ranks = {ranks.begin(), ranks.end()},
                            .sends = is_own_action ? out : in,
                            .receives = is_own_action ? in : out});
@@ -300,15 +302,15 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
     Audit audit({.gpus = 1});
     lead_or_follow(net, plan, options, audit, [&](Engine& engine) { train(engine, stream); });
 
-    const Blueprint blueprint(flatten(net), plan, options, audit);
+    const PipelineSpec spec(flatten(net), plan, options, audit);
     std::vector<Audit::Crossing> expected;
-    Agenda agenda;
+    StepProgram step_program;
     for (int batch = 0; batch <= std::ssize(stream); ++batch) {
       const Call call{batch < std::ssize(stream) ? Call::Kind::train : Call::Kind::drain,
                       options.microbatches};
-      agenda = agenda_of(*blueprint.setup.schedule, blueprint.topology, call,
-                         batch == 0 ? nullptr : &agenda);
-      std::ranges::move(crossings_of(blueprint.setup, blueprint.topology, agenda),
+      step_program = step_program_of(*spec.placement.schedule, spec.topology, call,
+                                     batch == 0 ? nullptr : &step_program);
+      std::ranges::move(crossings_of(spec.placement, spec.topology, step_program),
                         std::back_inserter(expected));
     }
     const Audit::Counts counts = Audit::take_counts();
@@ -316,7 +318,7 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
     // The connections' greetings come first, from the caller's thread.
     EXPECT_TRUE(std::equal(expected.rbegin(), expected.rend(), counts.crossings.rbegin()))
         << schedule;
-    EXPECT_EQ(counts.threads_using_wires, 2);
+    EXPECT_EQ(counts.threads_using_communicators, 2);
     EXPECT_EQ(counts.worker_synchronizations, 0);
     EXPECT_THAT(Audit::findings(), testing::IsEmpty());
   }

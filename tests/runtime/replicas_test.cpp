@@ -32,9 +32,9 @@ INSTANTIATE_TEST_SUITE_P(Exact, Replicas, testing::ValuesIn(kSynchronous), name_
 TEST_P(Replicas, EqualOnePipelineHoweverTheMicroBatchesDivide) {
   // The short batches leave some replicas without a sample.
   const std::vector<Batch> stream = vector_batches({24, 11, 1, 2, 24});
-  for (const auto& [replicas, pieces] : {std::pair{2, 2}, {2, 5}, {3, 4}, {4, 8}}) {
+  for (const auto& [replicas, microbatches] : {std::pair{2, 2}, {2, 5}, {3, 4}, {4, 8}}) {
     options_.replicas = replicas;
-    options_.microbatches = pieces;
+    options_.microbatches = microbatches;
     for (const std::vector<int>& balance : {std::vector{5}, {2, 3}, {1, 1, 2, 1}}) {
       EXPECT_TRUE(follows_its_rule([] { return mlp(); }, balance, options_, stream)) << replicas;
     }
@@ -85,9 +85,9 @@ TEST_P(Replicas, KeepTheFirstOnesStatisticsAndScoreEachSampleOnceWithThem) {
   const Net plain = make();
   for (const auto& [input, target] : stream) {
     pipeline.push(input, target);
-    const std::vector<Tensor> pieces = input.tensor().tensor_split(4);
-    std::ignore = plain.forward(pieces[0]);
-    std::ignore = plain.forward(pieces[1]);
+    const std::vector<Tensor> microbatches = input.tensor().tensor_split(4);
+    std::ignore = plain.forward(microbatches[0]);
+    std::ignore = plain.forward(microbatches[1]);
   }
   pipeline.push(test.input);
   const Result evaluated = pipeline.evaluate(test.input, test.target);

@@ -154,14 +154,14 @@ TEST(Rules, DifferFromEachOther) {
 using Accumulation = PerSchedule;
 INSTANTIATE_TEST_SUITE_P(Exact, Accumulation, testing::ValuesIn(kSynchronous), name_of_schedule);
 
-TEST_P(Accumulation, HoldsForAnyNumberOfStagesAndPieces) {
+TEST_P(Accumulation, HoldsForAnyNumberOfStagesAndMicrobatchs) {
   const std::vector<Batch> stream = image_batches({11, 7});
   const int chunks = GetParam() == "interleaved" ? 2 : 1;
   for (int stages = 1; stages <= 5; ++stages) {
     for (options_.microbatches = 1; options_.microbatches <= 11; ++options_.microbatches) {
       ASSERT_TRUE(
           follows_its_rule(make_conv_net, even_balance(10, stages * chunks), options_, stream))
-          << options_.microbatches << " pieces";
+          << options_.microbatches << " microbatches";
     }
   }
 }
@@ -174,12 +174,12 @@ TEST_P(Accumulation, HasTheWholeBatchsGradientAlsoWithIgnoredTargets) {
   const Net plain = mlp();
   const std::vector<double> losses = Reference(plain, {}, options_for("sequential")).train(stream);
 
-  for (const int pieces : {1, 2, 3, 8}) {
-    options_.microbatches = pieces;
+  for (const int microbatches : {1, 2, 3, 8}) {
+    options_.microbatches = microbatches;
     const Net net = mlp();
     Pipeline pipeline(net, plan_for(options_, {1, 1, 2, 1}), options_);
     EXPECT_THAT(train(pipeline, stream), testing::Pointwise(testing::DoubleNear(kExact), losses));
-    EXPECT_TRUE(near(net.state(), plain.state())) << pieces;
+    EXPECT_TRUE(near(net.state(), plain.state())) << microbatches;
   }
 }
 

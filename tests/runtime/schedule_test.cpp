@@ -41,14 +41,15 @@ TEST(Checker, PassesExactSchedulesOfAnyShape) {
   for (const Schedule* schedule : {&kGPipe, &kOneFOneB, &kInterleaved, &kZeroBubble}) {
     for (int stages = 1; stages <= 6; ++stages) {
       for (int chunks = 1; chunks <= (schedule == &kInterleaved ? 3 : 1); ++chunks) {
-        for (int pieces = 1; pieces <= 13; ++pieces) {
-          const std::vector<Call> calls{{Call::Kind::train, pieces}, {Call::Kind::infer, pieces}};
+        for (int microbatches = 1; microbatches <= 13; ++microbatches) {
+          const std::vector<Call> calls{{Call::Kind::train, microbatches},
+                                        {Call::Kind::infer, microbatches}};
           ASSERT_EQ(check(*schedule, {stages, chunks}, calls), std::nullopt)
-              << schedule->name << ": " << stages << " x " << chunks << ", " << pieces;
+              << schedule->name << ": " << stages << " x " << chunks << ", " << microbatches;
           ASSERT_EQ(check(*schedule, {.stages = stages, .chunks_per_stage = chunks, .replicas = 3},
                           calls),
                     std::nullopt)
-              << schedule->name << ": " << stages << " x " << chunks << ", " << pieces;
+              << schedule->name << ": " << stages << " x " << chunks << ", " << microbatches;
         }
       }
     }

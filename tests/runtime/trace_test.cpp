@@ -4,7 +4,7 @@
 #include <thread>
 
 #include "runtime/engine/engine.h"
-#include "runtime/plan/json_fields.h"
+#include "runtime/util/json_fields.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 

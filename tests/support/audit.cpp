@@ -11,7 +11,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/ranks/gloo.h"
+#include "runtime/comm/gloo.h"
 #include "tests/support/recording.h"
 
 namespace millrace::test {
@@ -19,14 +19,14 @@ namespace {
 
 using Role = Audit::Role;
 
-// Below the runtime's key for stand-ins, so that it sees the tensors that are really used.
+// Below the runtime's key for replicas, so that it sees the tensors that are really used.
 constexpr c10::DispatchKey kKey = c10::DispatchKey::TESTING_ONLY_GenericWrapper;
 
 struct Record {
   Audit::Settings settings;
   RaceDetector detector{};
   Audit::Counts counts{};
-  std::set<std::thread::id> wire_threads{};
+  std::set<std::thread::id> communicator_threads{};
   std::set<const void*> pinned{};
 };
 
@@ -221,15 +221,16 @@ class AuditStream final : public Stream {
 };
 
 /// Like NCCL, it moves bytes and knows nothing of strides.
-class AuditWire final : public Wire {
+class AuditCommunicator final : public Communicator {
  public:
   void transmit(std::span<const at::Tensor> from, Stream& sender, std::span<const at::Tensor> to,
                 Stream& receiver) override {
     const int sending = dynamic_cast<AuditStream&>(sender).id;
     const int receiving = dynamic_cast<AuditStream&>(receiver).id;
     with_record([&](Record& r) {
-      r.wire_threads.insert(std::this_thread::get_id());
-      if (++r.counts.wire_transfers > r.settings.transfers_until_failure.value_or(INT_MAX)) {
+      r.communicator_threads.insert(std::this_thread::get_id());
+      if (++r.counts.communicator_transfers >
+          r.settings.transfers_until_failure.value_or(INT_MAX)) {
         throw std::runtime_error("the cable fell out");
       }
     });
@@ -249,8 +250,8 @@ class AuditWire final : public Wire {
   void all_reduce(std::span<const at::Tensor> tensors,
                   std::span<const std::unique_ptr<Stream>> streams) override {
     with_record([](Record& r) {
-      r.wire_threads.insert(std::this_thread::get_id());
-      ++r.counts.wire_all_reduces;
+      r.communicator_threads.insert(std::this_thread::get_id());
+      ++r.counts.communicator_all_reduces;
     });
     const at::Tensor sum = tensors.front().clone();
     for (const at::Tensor& term : tensors.subspan(1)) {
@@ -272,10 +273,10 @@ class AuditWire final : public Wire {
 };
 
 /// Gloo in NCCL's place, as work of the calling thread's stream.
-class AuditCircle final : public Circle {
+class AuditProcessGroup final : public ProcessGroup {
  public:
-  explicit AuditCircle(const Meeting& meeting)
-      : ranks_(meeting.ranks), gloo_(Gloo(find_launch()).connect(meeting)) {}
+  explicit AuditProcessGroup(const GroupOptions& group_options)
+      : ranks_(group_options.ranks), gloo_(Gloo(find_launch()).connect(group_options)) {}
 
   void exchange(std::span<const at::Tensor> sends, std::span<const at::Tensor> receives) override {
     note({ranks_, sends.size(), receives.size()});
@@ -314,13 +315,13 @@ class AuditCircle final : public Circle {
  private:
   static void note(const Audit::Crossing& crossing) {
     with_record([&](Record& r) {
-      r.wire_threads.insert(std::this_thread::get_id());
+      r.communicator_threads.insert(std::this_thread::get_id());
       r.counts.crossings.push_back(crossing);
     });
   }
 
   std::vector<int> ranks_;
-  std::unique_ptr<Circle> gloo_;
+  std::unique_ptr<ProcessGroup> gloo_;
   std::atomic<bool> is_aborted_ = false;
 };
 
@@ -362,7 +363,7 @@ std::set<std::string> Audit::findings() {
 
 Audit::Counts Audit::take_counts() {
   return with_record([](Record& r) {
-    r.counts.threads_using_wires = std::exchange(r.wire_threads, {}).size();
+    r.counts.threads_using_communicators = std::exchange(r.communicator_threads, {}).size();
     return std::exchange(r.counts, {});
   });
 }
@@ -391,14 +392,14 @@ std::unique_ptr<Stream> Audit::current_stream(at::Device device) {
       events());
 }
 
-std::unique_ptr<Wire> Audit::new_wire(const std::vector<int>& /*gpus*/) {
+std::unique_ptr<Communicator> Audit::new_communicator(const std::vector<int>& /*gpus*/) {
   with_record([](Record& r) { ++r.counts.communicators_made; });
-  return std::make_unique<AuditWire>();
+  return std::make_unique<AuditCommunicator>();
 }
 
-std::unique_ptr<Circle> Audit::join(const Meeting& meeting) {
+std::unique_ptr<ProcessGroup> Audit::join(const GroupOptions& group_options) {
   with_record([](Record& r) { ++r.counts.communicators_made; });
-  return std::make_unique<AuditCircle>(meeting);
+  return std::make_unique<AuditProcessGroup>(group_options);
 }
 
 at::Tensor Audit::pinned_like(const at::Tensor& tensor, at::MemoryFormat format) {

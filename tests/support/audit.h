@@ -33,10 +33,10 @@ class Audit final : public Backend {
     /// Streams of the first role do not wait for events of the second.
     std::optional<std::pair<Role, Role>> dropped_wait{};
     std::optional<Role> dropped_retain{};
-    /// A wire fails after this many transfers.
+    /// A communicator fails after this many transfers.
     std::optional<int> transfers_until_failure{};
-    /// After this many exchanges, a circle is aborted as c10d's watchdog does it: the exchange
-    /// returns, but what it was to receive is not there.
+    /// After this many exchanges, a process group is aborted as c10d's watchdog does it: the
+    /// exchange returns, but what it was to receive is not there.
     std::optional<int> exchanges_until_abort{};
     /// Each transfer over this link takes some milliseconds.
     std::optional<Link> slow_link{};
@@ -57,18 +57,18 @@ class Audit final : public Backend {
   struct Counts {
     /// Times that a worker made the host wait for its GPU.
     int worker_synchronizations = 0;
-    int wire_transfers = 0;
-    int wire_all_reduces = 0;
+    int communicator_transfers = 0;
+    int communicator_all_reduces = 0;
     int pinned_buffers = 0;
     /// Copied from a GPU to pinned memory.
     std::int64_t bytes_downloaded = 0;
     int captures = 0;
     int events_made = 0;
     int timed_events_recorded = 0;
-    /// Wires and circles.
+    /// Communicators and process groups.
     int communicators_made = 0;
-    /// Or circles.
-    std::size_t threads_using_wires = 0;
+    /// Or process groups.
+    std::size_t threads_using_communicators = 0;
     std::vector<Crossing> crossings{};
   };
 
@@ -85,14 +85,14 @@ class Audit final : public Backend {
   [[nodiscard]] DeviceInfo inspect(at::Device device) const override;
   std::unique_ptr<Stream> new_stream(at::Device device, Purpose purpose) override;
   std::unique_ptr<Stream> current_stream(at::Device device) override;
-  std::unique_ptr<Circle> join(const Meeting& meeting) override;
+  std::unique_ptr<ProcessGroup> join(const GroupOptions& group_options) override;
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override;
   [[nodiscard]] bool is_pinned(const at::Tensor& tensor) const override;
   [[nodiscard]] at::Device memory_of(at::Device device) const override;
   [[nodiscard]] at::Device device_of(const at::Tensor& tensor) const override;
 
  private:
-  std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus) override;
+  std::unique_ptr<Communicator> new_communicator(const std::vector<int>& gpus) override;
 
   Settings settings_;
   std::optional<WatchedAllocator> allocations_;

@@ -23,7 +23,7 @@ inline const std::vector<std::string> kPipelined{"online", "pipedream",   "parti
 
 /// On the CPU, with SGD: Adam would hide a gradient of the wrong scale.
 Options options_for(const std::string& schedule);
-/// Under `interleaved`, an even number of pieces makes two chunks a stage.
+/// Under `interleaved`, an even number of chunks makes two chunks a stage.
 Plan plan_for(const Options& options, const std::vector<int>& balance);
 
 /// Same names, shapes and numbers. NaN never passes.

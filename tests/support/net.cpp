@@ -182,10 +182,10 @@ std::vector<Batch> vector_batches(const std::vector<int>& rows) {
   return batches(rows, [](int count) { return vector_batch(count); });
 }
 
-std::vector<int> even_balance(int layers, int pieces) {
+std::vector<int> even_balance(int layers, int chunks) {
   std::vector<int> balance;
-  for (int piece = 0; piece < pieces; ++piece) {
-    balance.push_back(layers * (piece + 1) / pieces - layers * piece / pieces);
+  for (int chunk = 0; chunk < chunks; ++chunk) {
+    balance.push_back(layers * (chunk + 1) / chunks - layers * chunk / chunks);
   }
   return balance;
 }

@@ -84,6 +84,6 @@ std::vector<Batch> image_batches(const std::vector<int>& rows);
 std::vector<Batch> vector_batches(const std::vector<int>& rows);
 
 /// As even as can be.
-std::vector<int> even_balance(int layers, int pieces);
+std::vector<int> even_balance(int layers, int chunks);
 
 }  // namespace millrace::test

@@ -9,8 +9,8 @@
 
 #include <cstdlib>
 
-#include "runtime/remote/follower.h"
-#include "runtime/remote/mail.h"
+#include "runtime/comm/serialize.h"
+#include "runtime/engine/control_server.h"
 
 namespace millrace::test {
 namespace {
@@ -64,24 +64,24 @@ class OtherRanks : public testing::Environment {
 };
 [[maybe_unused]] const auto* const kOtherRanks = testing::AddGlobalTestEnvironment(new OtherRanks);
 
-Letter from_rank_0(const Letter& letter) {
+Packet from_rank_0(const Packet& packet) {
   World* const world = world_of({});
   if (world != nullptr && !world->leads()) {
     return world->receive(0);
   }
   if (world != nullptr) {
-    world->broadcast(letter);
+    world->broadcast(packet);
   }
-  return letter;
+  return packet;
 }
 
 }  // namespace
 
 State shared(const State& state) {
-  Letter letter;
-  letter.text = enclose(state, letter);
-  letter = from_rank_0(letter);
-  return enclosed_tensors(letter.text, letter);
+  Packet packet;
+  packet.text = enclose(state, packet);
+  packet = from_rank_0(packet);
+  return enclosed_tensors(packet.text, packet);
 }
 
 bool shared(bool verdict) { return from_rank_0({Json(verdict)}).text; }
@@ -89,7 +89,7 @@ bool shared(bool verdict) { return from_rank_0({Json(verdict)}).text; }
 void lead_or_follow(const Net& net, const Plan& plan, const Options& options, Backend& backend,
                     const std::function<void(Engine&)>& use) {
   if (rank() > 0) {
-    Follower(flatten(net), plan, options, backend).follow_to_the_end();
+    ControlServer(flatten(net), plan, options, backend).follow_to_the_end();
     return;
   }
   Engine engine(flatten(net), plan, options, backend);

@@ -22,10 +22,10 @@ Tensors copies_of(const Tensors& tensors) {
 }
 
 /// A copy, since a first layer may work in place.
-Value piece_of(const Value& value, int piece = 0, int pieces = 1) {
+Value microbatch_of(const Value& value, int microbatch = 0, int microbatches = 1) {
   Tensors tensors;
   for (const Tensor& tensor : value.tensors()) {
-    tensors.push_back(tensor.tensor_split(pieces)[piece].clone());
+    tensors.push_back(tensor.tensor_split(microbatches)[microbatch].clone());
   }
   return {value.form(), tensors};
 }
@@ -125,18 +125,19 @@ Tensor Reference::latest_update_with(std::size_t index, const Tensor& gradient) 
 }
 
 std::vector<double> Reference::accumulate(const std::vector<Batch>& stream) {
-  const int pieces = options_.microbatches > 0           ? options_.microbatches
-                     : options_.schedule == "sequential" ? 1
-                                                         : 4;
+  const int microbatches = options_.microbatches > 0           ? options_.microbatches
+                           : options_.schedule == "sequential" ? 1
+                                                               : 4;
   std::vector<double> losses;
   for (const auto& [input, target] : stream) {
     const auto rows_of = [](const Value& x) { return static_cast<double>(x.tensors()[0].size(0)); };
     double total = 0;
-    for (int piece = 0; piece < pieces; ++piece) {
-      const Value x = piece_of(input, piece, pieces);
+    for (int microbatch = 0; microbatch < microbatches; ++microbatch) {
+      const Value x = microbatch_of(input, microbatch, microbatches);
       if (rows_of(x) > 0) {
-        const Tensor loss = options_.loss(net_.forward(x), piece_of(target, piece, pieces)) *
-                            (rows_of(x) / rows_of(input));
+        const Tensor loss =
+            options_.loss(net_.forward(x), microbatch_of(target, microbatch, microbatches)) *
+            (rows_of(x) / rows_of(input));
         backward(loss);
         total += loss.item<double>();
       }
@@ -150,7 +151,7 @@ std::vector<double> Reference::accumulate(const std::vector<Batch>& stream) {
   return losses;
 }
 
-int Reference::pieces_under_online(std::int64_t rows) const {
+int Reference::microbatches_under_online(std::int64_t rows) const {
   const int stages = static_cast<int>(starts_.size()) - 1;
   const int replicas = std::max(options_.replicas, 1);
   if (options_.microbatches > 0 || options_.schedule != "online") {
@@ -207,39 +208,40 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
                : 1;
   };
 
-  struct Piece {
+  struct Microbatch {
     int tick;
     double share;
     Tensors gradients;
   };
-  struct Trial {
+  struct DryRun {
     int updates = -1;
-    int pieces = 0;
+    int microbatches = 0;
     Tensors weights{};
   };
-  // By replica: the pieces of the batch before, and each stage's latest trial step.
-  std::vector<std::vector<Piece>> previous(replicas);
-  std::vector<std::vector<Trial>> trials(replicas, std::vector<Trial>(stages));
+  // By replica: the microbatches of the batch before, and each stage's latest trial step.
+  std::vector<std::vector<Microbatch>> previous(replicas);
+  std::vector<std::vector<DryRun>> trials(replicas, std::vector<DryRun>(stages));
   // clipped_by[k][s]: the squared norm that stage s took for batch k.
   std::vector<std::vector<double>> clipped_by;
   const bool tries = rule.damping == 0.6 && rule.reach == 4;
   const auto try_step = [&](int replica, int s, int k, int tick) {
-    Trial& trial = trials[replica][s];
+    DryRun& trial = trials[replica][s];
     const int u = updates_before(tick, s);
     if (trial.updates != u) {
       trial = {u};
     }
     const auto done = static_cast<int>(std::ranges::count_if(
-        previous[replica], [&](const Piece& piece) { return piece.tick + delay_of(s) < tick; }));
-    if (!tries || k - u != 1 || done == 0 || done < 2 * trial.pieces) {
+        previous[replica],
+        [&](const Microbatch& microbatch) { return microbatch.tick + delay_of(s) < tick; }));
+    if (!tries || k - u != 1 || done == 0 || done < 2 * trial.microbatches) {
       return;
     }
     Tensors sums(weights.size());
     double share = 0;
-    for (const Piece& piece : std::span(previous[replica]).first(done)) {
-      share += piece.share;
+    for (const Microbatch& microbatch : std::span(previous[replica]).first(done)) {
+      share += microbatch.share;
       for (std::size_t i = 0; i < weights.size(); ++i) {
-        sums[i] = owners[i] == s && !tied[i] ? plus(sums[i], piece.gradients[i]) : Tensor();
+        sums[i] = owners[i] == s && !tied[i] ? plus(sums[i], microbatch.gradients[i]) : Tensor();
       }
     }
     double own = 0;
@@ -255,14 +257,14 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
     }
   };
   const auto set = [&](int replica, int s, int k, int tick) {
-    const Trial& trial = trials[replica][s];
+    const DryRun& trial = trials[replica][s];
     for (const Tensor& weight : layers_of(s)) {
       const auto i = index_of(weight);
       const int u = updates_before(tick, owners[i]);
-      const int n = trial.pieces > 0 && owners[i] == s ? 1 : k - u;
+      const int n = trial.microbatches > 0 && owners[i] == s ? 1 : k - u;
       const double mu = rule.damping;
       const double h = rule.reach * (mu == 1 ? n : mu * (1 - std::pow(mu, n)) / (1 - mu));
-      weight.set_data(trial.pieces > 0 && trial.weights[i].defined()
+      weight.set_data(trial.microbatches > 0 && trial.weights[i].defined()
                           ? trial.weights[i].clone()
                           : history[u][i] + h * (history[u][i] - history[std::max(u - 1, 0)][i]));
     }
@@ -272,25 +274,26 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
   for (int k = 0; k < std::ssize(stream); ++k) {
     history.push_back(copies_of(weights));
     const std::int64_t rows = stream[k].input.tensors()[0].size(0);
-    const int pieces = static_cast<int>(std::min<std::int64_t>(pieces_under_online(rows), rows));
-    const int ticks = (pieces + replicas - 1) / replicas;
+    const int microbatches =
+        static_cast<int>(std::min<std::int64_t>(microbatches_under_online(rows), rows));
+    const int ticks = (microbatches + replicas - 1) / replicas;
     const int start = k == 0 ? 0 : ends.back() + 1;
     first_ticks = k == 0 ? ticks : first_ticks;
 
     double total = 0;
     Tensors gradients(weights.size());
-    for (int replica = 0, piece = 0; replica < replicas; ++replica) {
-      const int count = pieces / replicas + (replica < pieces % replicas ? 1 : 0);
-      std::vector<Piece> own;
-      for (int tick = start; tick < start + count; ++tick, ++piece) {
+    for (int replica = 0, microbatch = 0; replica < replicas; ++replica) {
+      const int count = microbatches / replicas + (replica < microbatches % replicas ? 1 : 0);
+      std::vector<Microbatch> own;
+      for (int tick = start; tick < start + count; ++tick, ++microbatch) {
         for (int s = 0; s < stages; ++s) {
           try_step(replica, s, k, tick);
         }
-        const Value target = piece_of(stream[k].target, piece, pieces);
+        const Value target = microbatch_of(stream[k].target, microbatch, microbatches);
         const double share =
             static_cast<double>(target.tensors()[0].size(0)) / static_cast<double>(rows);
-        total += differentiate_by_stage(piece_of(stream[k].input, piece, pieces), target, share,
-                                        [&](int s) { set(replica, s, k, tick); });
+        total += differentiate_by_stage(microbatch_of(stream[k].input, microbatch, microbatches),
+                                        target, share, [&](int s) { set(replica, s, k, tick); });
         own.push_back({tick, share, {}});
         for (std::size_t i = 0; i < weights.size(); ++i) {
           own.back().gradients.push_back(std::exchange(weights[i].mutable_grad(), {}));
@@ -358,7 +361,7 @@ std::vector<double> Reference::partime(const std::vector<Batch>& stream) {
   std::vector<std::vector<Tensors>> made(stages, std::vector<Tensors>(stream.size()));
   std::vector<double> losses;
   for (int k = 0; k < std::ssize(stream); ++k) {
-    Value value = piece_of(stream[k].input);
+    Value value = microbatch_of(stream[k].input);
     for (int s = 0; s < stages; ++s) {
       Tensors leaves;
       value = net_.forward(cut(value, leaves), starts_[s], starts_[s + 1]);

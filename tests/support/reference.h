@@ -27,7 +27,7 @@ class Reference {
   std::vector<double> accumulate(const std::vector<Batch>& stream);
   std::vector<double> delayed(const std::vector<Batch>& stream, const OnlineRule& rule);
   std::vector<double> partime(const std::vector<Batch>& stream);
-  [[nodiscard]] int pieces_under_online(std::int64_t rows) const;
+  [[nodiscard]] int microbatches_under_online(std::int64_t rows) const;
   /// Adds to the gradients, and gives the loss times `share`. `set_weights` comes before each pass
   /// of a stage.
   double differentiate_by_stage(const Value& input, const Value& target, double share,

@@ -15,8 +15,8 @@
 #include <mutex>
 
 #include "runtime/device/cuda/cuda_stream.h"
-#include "runtime/device/cuda/nccl_circle.h"
-#include "runtime/device/cuda/nccl_wire.h"
+#include "runtime/device/cuda/nccl_communicator.h"
+#include "runtime/device/cuda/nccl_process_group.h"
 
 namespace millrace {
 namespace {
@@ -123,15 +123,15 @@ class CudaBackend final : public Backend {
     return std::make_unique<CudaStream>(c10::cuda::getCurrentCUDAStream(device.index()), events());
   }
 
-  std::unique_ptr<Circle> join(const Meeting& meeting) override {
+  std::unique_ptr<ProcessGroup> join(const GroupOptions& group_options) override {
     c10::cuda::CUDACachingAllocator::emptyCache();
-    std::unique_ptr<Circle> circle = make_nccl_circle(meeting);
-    // The circles must end before NCCL and the CUDA runtime do. Exit handlers run in reverse, and
-    // NCCL registers its own at the first transfer.
-    circle->all_reduce(at::zeros({1}, at::kCUDA));
+    std::unique_ptr<ProcessGroup> group = make_nccl_group(group_options);
+    // The process groups must end before NCCL and the CUDA runtime do. Exit handlers run in
+    // reverse, and NCCL registers its own at the first transfer.
+    group->all_reduce(at::zeros({1}, at::kCUDA));
     static std::once_flag once;
-    std::call_once(once, [] { std::atexit([] { system_backend().idle_circles().clear(); }); });
-    return circle;
+    std::call_once(once, [] { std::atexit([] { system_backend().idle_groups().clear(); }); });
+    return group;
   }
 
   at::Tensor pinned_like(const at::Tensor& tensor, at::MemoryFormat format) override {
@@ -143,10 +143,10 @@ class CudaBackend final : public Backend {
   }
 
  private:
-  std::unique_ptr<Wire> new_wire(const std::vector<int>& gpus) override {
+  std::unique_ptr<Communicator> new_communicator(const std::vector<int>& gpus) override {
     // NCCL allocates on its own, and cannot take what libtorch has cached for earlier streams.
     c10::cuda::CUDACachingAllocator::emptyCache();
-    return make_nccl_wire(gpus);
+    return make_nccl_communicator(gpus);
   }
 };
 
@@ -193,7 +193,8 @@ void CudaStream::delay(double seconds) {
 }
 
 Backend& system_backend() {
-  // Never destroyed: by then the CUDA runtime would be gone, which its events and wires need.
+  // Never destroyed: by then the CUDA runtime would be gone, which its events and communicators
+  // need.
   static Backend& backend = *new CudaBackend;
   return backend;
 }

@@ -148,7 +148,7 @@ def test_replicas_give_the_weights_and_the_score_of_one_pipeline(train, evaluate
     assert tested["test_loss"] == pytest.approx(one.summary()["test_loss"], abs=1e-9)
 
 
-def test_replicas_get_a_piece_each_and_need_a_pipelined_schedule(train):
+def test_replicas_get_a_microbatch_each_and_need_a_pipelined_schedule(train):
     flags = f"{FLAGS} --balance 5,6 --replicas 2"
     assert train(f"{flags} --schedule 1f1b --max-microbatch-size 16").summary()["microbatches"] == 2
     refused = train(f"{flags} --schedule sequential", out="other", status=2)

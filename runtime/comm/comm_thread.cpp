@@ -1,0 +1,95 @@
+#include "runtime/comm/comm_thread.h"
+
+#include <millrace/error.h>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+
+#include "runtime/util/errors.h"
+
+namespace millrace {
+namespace {
+
+constexpr std::chrono::milliseconds kWatchInterval{20};
+
+}  // namespace
+
+CommThread::CommThread(std::vector<Communicator*> communicators, OnFailure on_failure,
+                       std::chrono::milliseconds patience)
+    : communicators_(std::move(communicators)),
+      on_failure_(std::move(on_failure)),
+      patience_(patience),
+      thread_([this] { work(); }) {}
+
+CommThread::~CommThread() { orders_.close(); }
+
+void CommThread::send(Route& route, Payload payload, std::function<void(Payload)> deliver) {
+  orders_.push([this, &route, payload = std::move(payload), deliver = std::move(deliver)] {
+    Payload carried = route.carry(payload);
+    follow(payload.ready, carried.ready);
+    deliver(std::move(carried));
+  });
+}
+
+void CommThread::sum(AllReduce& all_reduce, std::vector<Payload> payloads,
+                     std::function<void(std::vector<Payload>)> deliver) {
+  orders_.push([this, &all_reduce, payloads = std::move(payloads), deliver = std::move(deliver)] {
+    std::vector<Payload> sums = all_reduce.sum(payloads);
+    // The patience starts only once every GPU's data is ready.
+    for (const Payload& payload : payloads) {
+      follow(payload.ready, payload.ready);
+    }
+    for (const Payload& sum : sums) {
+      follow(payloads.back().ready, sum.ready);
+    }
+    deliver(std::move(sums));
+  });
+}
+
+void CommThread::follow(EventPtr ready, EventPtr arrived) {
+  if (under_way_.empty()) {
+    last_progress_ = Clock::now();
+  }
+  under_way_.push_back({std::move(ready), std::move(arrived)});
+}
+
+void CommThread::work() {
+  try {
+    while (!orders_.closed()) {
+      if (const auto order = under_way_.empty() ? orders_.pop() : orders_.pop(kWatchInterval)) {
+        const std::lock_guard not_during_a_capture(capture_mutex());
+        (*order)();
+      }
+      watch();
+    }
+    for (watch(); !under_way_.empty(); watch()) {
+      std::this_thread::sleep_for(std::chrono::milliseconds(1));
+    }
+  } catch (...) {
+    // First, so that nobody takes the data of an aborted transfer for a result.
+    on_failure_(std::make_exception_ptr(
+        Error("a transfer between GPUs failed: " + message_of(std::current_exception()))));
+    std::ranges::for_each(communicators_, &Communicator::abort);
+  }
+}
+
+void CommThread::watch() {
+  const Clock::time_point now = Clock::now();
+  while (!under_way_.empty() && under_way_.front().arrived->done()) {
+    under_way_.pop_front();
+    last_progress_ = now;
+  }
+  if (under_way_.empty()) {
+    return;
+  }
+  std::ranges::for_each(communicators_, &Communicator::check);
+  if (!under_way_.front().ready->done()) {
+    last_progress_ = now;
+  } else if (now - last_progress_ > patience_) {
+    throw Error(
+        fmt::format("it has not arrived {} ms after its data was ready", patience_.count()));
+  }
+}
+
+}  // namespace millrace

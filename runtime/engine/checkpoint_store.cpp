@@ -1,0 +1,155 @@
+#include "runtime/engine/checkpoint_store.h"
+
+#include <millrace/error.h>
+#include <millrace/safetensors.h>
+
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <charconv>
+
+#include "runtime/engine/checkpoint_manifest.h"
+#include "runtime/util/file.h"
+
+namespace millrace {
+namespace {
+
+namespace fs = std::filesystem;
+
+constexpr std::string_view kManifestFile = "checkpoint.json";
+constexpr std::string_view kWeightsPart = "weights";
+constexpr std::string_view kOptimizerPart = "optimizer";
+
+std::string part_name(std::string_view part, std::int64_t generation) {
+  return fmt::format("{}-{}.safetensors", part, generation);
+}
+
+/// 0 unless `part_name` gives that name.
+std::int64_t generation_in(const std::string& name) {
+  const std::string digits = name.substr(name.find('-') + 1);
+  std::int64_t generation = 0;
+  std::from_chars(digits.data(), digits.data() + digits.size(), generation);
+  const bool is_ours =
+      name == part_name(kWeightsPart, generation) || name == part_name(kOptimizerPart, generation);
+  return is_ours ? generation : 0;
+}
+
+std::uint32_t write_part(const fs::path& path, const TensorMap& tensors,
+                         std::map<std::string, std::string> metadata = {}) {
+  metadata.emplace("format", "pt");
+  write_safetensors(path, {tensors, std::move(metadata)});
+  return io::checksum_of(path);
+}
+
+std::optional<Manifest> read_intact_manifest(const fs::path& folder) {
+  if (!has_checkpoint(folder)) {
+    return std::nullopt;
+  }
+  const fs::path path = folder / kManifestFile;
+  const std::string text = io::read_file(path);
+  Manifest manifest;
+  try {
+    manifest = manifest_from_json(text);
+  } catch (const InvalidArgument& error) {
+    throw InvalidArgument(fmt::format("cannot use {}: {}", path.string(), error.what()));
+  }
+  for (const auto& [part, checksum] : {std::pair{kWeightsPart, manifest.weights_checksum},
+                                       std::pair{kOptimizerPart, manifest.optimizer_checksum}}) {
+    const fs::path file = folder / part_name(part, manifest.generation);
+    if (io::checksum_of(file) != checksum) {
+      throw InvalidArgument(
+          fmt::format("{} is damaged: it does not match its checksum", file.string()));
+    }
+  }
+  return manifest;
+}
+
+}  // namespace
+
+bool has_checkpoint(const fs::path& folder) {
+  std::error_code ignored;
+  return fs::symlink_status(folder / kManifestFile, ignored).type() != fs::file_type::not_found;
+}
+
+void write_snapshot(const fs::path& folder, const Snapshot& snapshot,
+                    const std::map<std::string, std::string>& weights_metadata) {
+  io::create_folder(folder);
+  std::error_code ignored;
+  for (const fs::path& file : leftovers_in(folder)) {
+    fs::remove(file, ignored);  // The disk may have room for only two checkpoints.
+  }
+  Manifest manifest{.snapshot = snapshot, .generation = 1};
+  for (const fs::path& file : checkpoint_files(folder)) {
+    manifest.generation = std::max(manifest.generation, generation_of(file) + 1);
+  }
+  const fs::path weights = folder / part_name(kWeightsPart, manifest.generation);
+  const fs::path optimizer = folder / part_name(kOptimizerPart, manifest.generation);
+  try {
+    manifest.weights_checksum = write_part(weights, snapshot.weights, weights_metadata);
+    manifest.optimizer_checksum = write_part(optimizer, snapshot.optimizer_state);
+  } catch (const Error&) {
+    fs::remove(weights, ignored);  // A full disk needs the room.
+    throw;
+  }
+  io::write_atomically(folder / kManifestFile, to_json(manifest));
+
+  for (const fs::path& file : checkpoint_files(folder)) {
+    if (file.filename() != kManifestFile && file != weights && file != optimizer) {
+      fs::remove(file, ignored);  // The next save tries again.
+    }
+  }
+}
+
+Snapshot read_snapshot(const fs::path& folder) {
+  std::optional<Manifest> manifest = read_intact_manifest(folder);
+  if (!manifest) {
+    throw InvalidArgument(
+        fmt::format("there is no checkpoint in {}: it has no {}", folder.string(), kManifestFile));
+  }
+  const auto read_part = [&](std::string_view part) {
+    return read_safetensors(folder / part_name(part, manifest->generation)).tensors;
+  };
+  manifest->snapshot.weights = read_part(kWeightsPart);
+  manifest->snapshot.optimizer_state = read_part(kOptimizerPart);
+  return std::move(manifest->snapshot);
+}
+
+std::optional<Checkpoint> find_checkpoint(const fs::path& folder) {
+  const std::optional<Manifest> manifest = read_intact_manifest(folder);
+  return manifest ? std::optional(manifest->snapshot.about) : std::nullopt;
+}
+
+std::int64_t generation_of(const fs::path& file) { return generation_in(file.filename().string()); }
+
+std::vector<fs::path> checkpoint_files(const fs::path& folder) {
+  std::vector<fs::path> files;
+  std::error_code ignored;
+  for (const fs::path& file : fs::directory_iterator(folder, ignored)) {
+    const std::string name = io::intended_name(file);
+    if (name == kManifestFile) {
+      files.insert(files.begin(), file);
+    } else if (generation_in(name) > 0) {
+      files.push_back(file);
+    }
+  }
+  return files;
+}
+
+std::vector<fs::path> leftovers_in(const fs::path& folder) {
+  std::optional<std::int64_t> current;
+  try {
+    current = manifest_from_json(io::read_file(folder / kManifestFile)).generation;
+  } catch (const InvalidArgument&) {
+    // Without a sound manifest, any whole part may be the only copy of the weights.
+    current.reset();
+  }
+  std::vector<fs::path> files = checkpoint_files(folder);
+  std::erase_if(files, [&](const fs::path& file) {
+    const std::int64_t generation = generation_of(file);
+    return io::intended_name(file) == file.filename() &&
+           (generation == 0 || generation == current.value_or(generation));
+  });
+  return files;
+}
+
+}  // namespace millrace

@@ -1,0 +1,67 @@
+#pragma once
+
+#include <optional>
+#include <thread>
+
+#include "runtime/comm/comm_thread.h"
+#include "runtime/engine/job_tracker.h"
+#include "runtime/engine/router.h"
+#include "runtime/util/channel.h"
+
+namespace millrace {
+
+/// What a forward pass gives: a packed output, or in the last chunk a plain one, with the loss and
+/// the metric if there are any.
+struct Outcome {
+  Packed packed{};
+  Value output{};
+  at::Tensor loss{};
+  at::Tensor metric{};
+};
+
+/// Brings what one replica's last chunk makes of a job to the host.
+///
+/// On a GPU a thread of its own waits for that, so that no worker ever does. On the CPU the worker
+/// hands it on, and so in one process learns of a bad loss before any update.
+class OutputGatherer {
+ public:
+  /// `part` holds the outputs, then the micro-batches' losses, and last their metrics. It may
+  /// throw NonFiniteLoss.
+  using OnResult = std::function<void(const Job& job, int replica, Tensors part)>;
+
+  OutputGatherer(Backend& backend, at::Device device, int replica, JobTracker& tracker,
+                 Router& router, Trace* trace, OnResult on_result,
+                 CommThread::OnFailure on_failure);
+  ~OutputGatherer();
+  OutputGatherer(const OutputGatherer&) = delete;
+  OutputGatherer& operator=(const OutputGatherer&) = delete;
+
+  /// Takes the replica's micro-batches in order, on the last stage's stream.
+  void add(const JobPtr& job, int microbatch, const Outcome& outcome, Stream& stream);
+  void synchronize();
+
+ private:
+  struct Finished {
+    JobPtr job;
+    Payload payload;
+  };
+
+  void await_downloads();
+  void hand_on(Finished finished);
+
+  Backend& backend_;
+  int replica_;
+  JobTracker& tracker_;
+  Router& router_;
+  OnResult on_result_;
+  CommThread::OnFailure on_failure_;
+  /// By output, then by micro-batch.
+  std::vector<Tensors> outputs_;
+  Tensors losses_;
+  Tensors metrics_;
+  std::optional<Route> download_;
+  Channel<Finished> downloading_;
+  std::jthread downloader_;
+};
+
+}  // namespace millrace

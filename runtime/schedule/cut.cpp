@@ -1,0 +1,90 @@
+#include "runtime/schedule/cut.h"
+
+#include <millrace/error.h>
+
+#include <fmt/format.h>
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <cstdint>
+
+namespace millrace {
+
+std::vector<int> complete_balance(std::vector<int> balance, int layers) {
+  const auto refuse = [&](const std::string& why) {
+    return InvalidArgument(fmt::format("the balance {} {}", fmt::join(balance, ","), why));
+  };
+  if (std::ranges::count(balance, -1) > 1) {
+    throw refuse("has more than one -1; only one stage can take the rest");
+  }
+  std::int64_t given = 0;
+  for (const int count : balance) {
+    if (count < 1 && count != -1) {
+      throw refuse(fmt::format("has a stage of {} layers; give each at least 1", count));
+    }
+    given += std::max(count, 0);
+  }
+  const auto rest = std::ranges::find(balance, -1);
+  if (rest == balance.end() && given != layers) {
+    throw refuse(fmt::format(
+        "adds up to {}, but the model has {} layers; correct it, or write -1 for the rest", given,
+        layers));
+  }
+  if (rest != balance.end()) {
+    if (given >= layers) {
+      throw refuse(
+          fmt::format("leaves none of the model's {} layers for -1; lower another entry", layers));
+    }
+    *rest = layers - static_cast<int>(given);
+  }
+  return balance;
+}
+
+std::vector<int> chunk_of_layers(const std::vector<int>& balance) {
+  std::vector<int> chunks;
+  for (int chunk = 0; chunk < std::ssize(balance); ++chunk) {
+    chunks.insert(chunks.end(), balance[chunk], chunk);
+  }
+  return chunks;
+}
+
+bool keeps_together(const std::vector<int>& balance, const std::vector<bool>& joined) {
+  for (int chunk = 1, first = balance.front(); chunk < std::ssize(balance);
+       first += balance[chunk++]) {
+    if (joined[first]) {
+      return false;
+    }
+  }
+  return true;
+}
+
+std::vector<int> equal_balance(int layers, int chunks) {
+  std::vector<int> balance(chunks, layers / chunks);
+  std::fill_n(balance.begin(), layers % chunks, layers / chunks + 1);
+  return balance;
+}
+
+void require_same_model(const Plan& plan, const std::vector<std::string>& layers,
+                        const std::vector<std::int64_t>& parameters) {
+  const auto refuse = [](const std::string& difference) {
+    throw InvalidArgument(
+        fmt::format("the plan is for another model: {}; make a new plan", difference));
+  };
+  for (const std::size_t planned : {plan.layers.size(), plan.parameters.size()}) {
+    if (planned != 0 && planned != layers.size()) {
+      refuse(fmt::format("it has {} \"layers\" and this model has {}", planned, layers.size()));
+    }
+  }
+  for (std::size_t i = 0; i < layers.size(); ++i) {
+    if (!plan.layers.empty() && plan.layers[i] != layers[i]) {
+      refuse(fmt::format("it has the layer '{}' where this model has '{}'", plan.layers[i],
+                         layers[i]));
+    }
+    if (!plan.parameters.empty() && plan.parameters[i] != parameters[i]) {
+      refuse(fmt::format("its layer '{}' has {} \"parameters\" and this model's has {}", layers[i],
+                         plan.parameters[i], parameters[i]));
+    }
+  }
+}
+
+}  // namespace millrace

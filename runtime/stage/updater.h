@@ -1,0 +1,100 @@
+#pragma once
+
+#include <millrace/options.h>
+
+#include <c10/util/FunctionRef.h>
+
+#include <cstdint>
+#include <span>
+#include <string>
+#include <vector>
+
+#include "runtime/model/layer.h"
+#include "runtime/stage/optimizer_settings.h"
+
+namespace millrace {
+
+/// `gradient` as an update needs it: dense, with the weight's strides, and shared with nobody. The
+/// fused kernels ignore strides, so any others would give a wrong result without an error.
+at::Tensor conform(at::Tensor gradient, const at::Tensor& weight);
+
+/// Applies the optimizer to some parameters, and keeps its state for each.
+class Updater {
+ public:
+  Updater(const Options& options, std::span<const NamedTensor> parameters);
+
+  /// Both lists go by the parameters. One whose gradient is undefined is left alone altogether.
+  void step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients, double lr);
+  /// Writes to `results` what `step` would make of the weights, with the gradients times `scale`.
+  /// It changes nothing else. Not for a CustomOptimizer, which may keep state of its own.
+  void try_step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                const at::Tensor& scale, double lr, std::span<const at::Tensor> results);
+
+  // For a graph, in which neither the rate nor anything else may come from the host.
+  /// Not a user's own rule, nor float64, which the float32 rate would spoil.
+  [[nodiscard]] bool takes_rate_as_tensor() const;
+  /// Makes what the first step would.
+  void make_state(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients);
+  void step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+            const at::Tensor& lr);
+
+  // In a checkpoint, each tensor of the state is named "<parameter>.<PyTorch's key>".
+  /// Adds copies on the CPU.
+  void export_state(TensorMap& into) const;
+  /// Throws InvalidArgument unless `import_state` can take it.
+  void check_state(const TensorMap& saved, std::span<const NamedTensor> parameters) const;
+  /// Replaces the state with its parameters' part of `saved`.
+  void import_state(const TensorMap& saved, std::span<const at::Tensor> weights);
+
+ private:
+  struct State {
+    std::string name;
+    /// Only for a CustomOptimizer.
+    std::int64_t updates = 0;
+    /// Named as in PyTorch; made on the first update.
+    TensorMap tensors{};
+  };
+
+  /// Parameters that one fused call can update.
+  struct Group {
+    at::ScalarType type{};
+    double lr_scale = 1;
+    double weight_decay = 0;
+    std::vector<std::size_t> members{};
+    /// Adam's count of each member's updates, in one tensor so that one operation advances all.
+    at::Tensor counts{};
+  };
+
+  /// The members of a group that have a gradient.
+  struct Due {
+    std::vector<at::Tensor> weights;
+    std::vector<at::Tensor> gradients;
+    std::vector<State*> states;
+
+    /// A tensor of each member's state, zero at first.
+    std::vector<at::Tensor> state(const std::string& key);
+  };
+
+  void for_each_group(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                      c10::function_ref<void(Group&, Due&)> work);
+  [[nodiscard]] bool is_adam() const {
+    return std::holds_alternative<Adam>(optimizer_) || std::holds_alternative<AdamW>(optimizer_);
+  }
+  /// Adam's, unless the group has them.
+  void make_counts(Group& group, at::Device memory);
+
+  // `Rate` is a double or a tensor.
+  template <class AdamLike, class Rate>
+  void apply(const AdamLike& adam, Group& group, Due& due, const Rate& lr);
+  template <class Rate>
+  static void apply(const SGD& sgd, Group& group, Due& due, const Rate& lr);
+  template <class Rate>
+  static void apply(const Adadelta& adadelta, Group& group, Due& due, const Rate& lr);
+  static void apply(const CustomOptimizer& custom, Group& group, Due& due, double lr);
+
+  Optimizer optimizer_;
+  std::vector<State> states_;
+  std::vector<Group> groups_;
+};
+
+}  // namespace millrace

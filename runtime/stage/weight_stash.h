@@ -1,0 +1,95 @@
+#pragma once
+
+#include <c10/util/FunctionRef.h>
+
+#include <memory>
+#include <vector>
+
+#include "runtime/model/autograd.h"
+#include "runtime/model/layer.h"
+
+namespace millrace {
+
+/// Lets a micro-batch's backward pass see the weights of its forward pass, although updates came
+/// between.
+///
+/// Updates go to the master weights. A version is a copy of them, which the modules' own tensors
+/// are pointed at before both passes: some operations save a weight's memory for the backward pass,
+/// and others the tensor object, whose memory they look up later.
+class WeightStash {
+ public:
+  /// Null stands for the master weights.
+  using Version = std::shared_ptr<const Tensors>;
+
+  struct Rule {
+    /// Whether a micro-batch may start before an earlier batch's update.
+    bool is_delayed = false;
+    /// Whether the others need a copy too: for a late label, or a borrowed weight.
+    bool always_copies = false;
+    /// As in OnlineRule.
+    double reach = 0;
+    double damping = 0;
+  };
+
+  WeightStash() = default;
+  /// `weights` are the modules' tensors, which now hold the masters. The last `borrowed` of them
+  /// are updated elsewhere, and need copies for all.
+  WeightStash(std::vector<NamedTensor> weights, std::size_t borrowed, const Rule& rule);
+
+  /// Starts from the masters as they are now. They, and the reserved versions, keep their memory.
+  void restart();
+  [[nodiscard]] bool is_reserved() const { return reserved_; }
+
+  /// For a micro-batch that starts now, before the updates of that many earlier batches: here, and
+  /// in each borrowed weight's owner. It stays intact as long as it is held.
+  Version current(int pending_updates, const std::vector<int>& pending_in_owners);
+  /// Lets `amend` overwrite weights of the prediction for one pending update, which then serves
+  /// until that update or the next such call.
+  void amend_prediction(c10::function_ref<void(const Tensors&)> amend);
+  void bind(const Version& version);
+  /// Makes that many versions now, which later ones will reuse; all null if there are no copies.
+  /// From then on, each micro-batch gets one of its own.
+  std::vector<Version> reserve(int count);
+  /// Some layers change their own weights in the forward pass, to keep a norm, say. This carries
+  /// that over to the masters, or throws Error if it happened to a version.
+  void keep_layers_changes();
+  /// Calls `change_masters`, and notes the direction in which they have moved.
+  void update(c10::function_ref<void()> change_masters);
+  /// Likewise for one of the borrowed ones.
+  void adopt(std::size_t borrowed, const at::Tensor& updated);
+
+ private:
+  using Copy = std::shared_ptr<Tensors>;
+
+  /// The `h` of OnlineRule.
+  [[nodiscard]] double lookahead_for(int pending_updates) const;
+  // These change a version that no micro-batch holds.
+  void extrapolate(int pending_updates);
+  void predict_borrowed(const Tensors& version, const std::vector<int>& pending_in_owners) const;
+  Copy copy_of(const Tensors& weights);
+  /// Whether a micro-batch holds it, beside the pool and one member.
+  static bool is_held(const Copy& copy) { return copy.use_count() > 2; }
+
+  std::vector<NamedTensor> weights_;
+  Tensors masters_;
+  /// The borrowed masters before their latest update, if there has been one.
+  Tensors borrowed_before_;
+  Rule rule_;
+  /// Autograd's count of in-place changes, for each weight.
+  std::vector<std::int64_t> changes_;
+  bool reserved_ = false;
+  std::vector<Copy> pool_;
+  /// Of the masters as they are, if one has been asked for.
+  Copy plain_;
+  /// `w + lookahead_ * (w - w_previous)`. Any other lookahead follows from it, so the previous
+  /// weights need no memory of their own.
+  Copy predicted_;
+  double lookahead_ = 0;
+  bool is_amended_ = false;
+  /// What the borrowed weights of the latest version were predicted for; empty if they are
+  /// outdated.
+  std::vector<int> pending_in_owners_;
+  const Tensors* bound_ = nullptr;
+};
+
+}  // namespace millrace
