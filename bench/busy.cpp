@@ -60,7 +60,7 @@ double measured_seconds(const Schedule& schedule, int microbatches) {
                         .devices = {"cpu"},
                         .microbatches = microbatches};
   if (rank() > 0) {
-    ControlServer(layers, plan, options, system_backend()).follow_to_the_end();
+    ControlServer(layers, plan, options, system_backend()).serve_to_the_end();
     return 0;
   }
   Engine engine(layers, plan, options, system_backend());

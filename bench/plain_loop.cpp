@@ -9,7 +9,7 @@
 
 #include <chrono>
 
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace::bench {
 

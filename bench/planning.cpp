@@ -8,6 +8,7 @@
 
 #include "bench/suites.h"
 #include "experiments/timing/balance_study.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace::bench {
 namespace {
@@ -26,7 +27,7 @@ void predict_and_measure(benchmark::State& state, const Config& config) {
   for ([[maybe_unused]] auto turn : state) {
     BalanceStudy study = experiments::plan_study(workload);
     experiments::measure_study(workload, {.seconds_a_turn = 0.3}, study);
-    const Planning& planning = study.planning;
+    const PlanReport& planning = study.planning;
     figures["planning_s"].push_back(study.planning_seconds);
     figures["step_ms"].push_back(1000 * study.step_seconds());
     figures["step_error"].push_back(
@@ -59,7 +60,7 @@ void against_all_cuts(benchmark::State& state, Config config) {
   const Workload workload(config);
   const PlannerContext context = workload.context();
   for ([[maybe_unused]] auto turn : state) {
-    const Planning planning = plan_model(context, workload.options(), Purpose::plan);
+    const PlanReport planning = plan_model(context, workload.options(), Purpose::plan);
     const int layers = planning.profile.layer_count();
     std::vector<std::vector<int>> cuts;
     for (int first = 1; first < layers; ++first) {

@@ -13,6 +13,7 @@
 #include "bench/suites.h"
 #include "experiments/timing/throughput.h"
 #include "partition/solve/calibration.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace::bench {
 namespace {

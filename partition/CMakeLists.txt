@@ -21,13 +21,11 @@ millrace_add_library(millrace_partition
     measure/layout.cpp
     measure/links.cpp
     measure/pass_timer.cpp
-    measure/peak_memory.cpp
     measure/profiler.cpp
     measure/scratch_state.cpp
     measure/timed_run.cpp
     measure/watched_allocator.cpp
     autotune.cpp
-    balance.cpp
     benchmark_cuts.cpp
     candidates.cpp
     plan_from_profile.cpp

@@ -9,6 +9,7 @@
 #include <set>
 
 #include "partition/measure/timed_run.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace {
 namespace {
@@ -39,10 +40,10 @@ double busy_seconds(const std::vector<ChunkSeconds>& chunks) {
 
 class Autotuner {
  public:
-  Autotuner(const PlannerContext& context, const std::vector<Variant>& variants,
+  Autotuner(const PlannerContext& context, const std::vector<ResolvedOptions>& choices,
             const ClusterProfile& cluster_profile, std::vector<CandidateCut> cuts)
       : context_(context),
-        variants_(variants),
+        choices_(choices),
         cluster_profile_(cluster_profile),
         profile_(cluster_profile.profile),
         cuts_(std::move(cuts)) {}
@@ -69,9 +70,9 @@ class Autotuner {
     return goes_on;
   }
 
-  [[nodiscard]] AutotuneResult verdict() const {
+  [[nodiscard]] AutotuneResult result() const {
     if (runs_.empty() && !failed_.empty()) {
-      throw InvalidArgument("the model fails in the pipeline: " + first_failure_);
+      refuse_model("the model fails in the pipeline", first_failure_);
     }
     if (runs_.empty()) {
       return {profile_, cuts_.front()};
@@ -114,7 +115,7 @@ class Autotuner {
   /// The step time of each of its runs, had the machine been as fast then as in the profile.
   [[nodiscard]] std::vector<double> steps_of(const CandidateCut& cut) const {
     std::vector<double> seconds;
-    for (const TimedCandidateCut& run : runs_) {
+    for (const TimedCut& run : runs_) {
       if (is_same_plan(run.cut, cut)) {
         seconds.push_back(run.timing.step_seconds * busy_seconds(cut.estimate.chunks) /
                           busy_seconds(run.timing.chunks));
@@ -136,23 +137,23 @@ class Autotuner {
   }
 
   bool time_cut(const CandidateCut& cut, int steps) {
-    const Variant& variant = variants_[cut.candidate];
+    const ResolvedOptions& choice = choices_[cut.candidate];
     const Plan plan{.balance = cut.balance,
-                    .devices = variant.placement.device_names(),
-                    .chunks = variant.placement.chunks_per_stage,
+                    .devices = choice.placement.device_names(),
+                    .chunks = choice.placement.chunks_per_stage,
                     .channels_last = profile_.channels_last,
-                    .replicas = variant.placement.replicas,
+                    .replicas = choice.placement.replicas,
                     .peer_copies = cluster_profile_.peer_copies};
-    if (variant.options.on_planning) {
-      variant.options.on_planning(fmt::format("trial run {}", runs_.size() + 1));
+    if (choice.options.on_planning) {
+      choice.options.on_planning(fmt::format("trial run {}", runs_.size() + 1));
     }
     try {
-      TimedRun timed_run(context_.layers, context_.sample, plan, variant.options, context_.backend);
+      TimedRun timed_run(context_, plan, choice.options);
       runs_.push_back({cut, timed_run.time(steps)});
     } catch (const NonFiniteLoss&) {
       return false;  // That is the sample's doing, and says nothing against any cut.
-    } catch (const StageError& error) {
-      first_failure_ = failed_.empty() ? error.what() : first_failure_;
+    } catch (const StageError&) {
+      first_failure_ = failed_.empty() ? std::current_exception() : first_failure_;
       failed_.insert({cut.candidate, cut.balance});
       return true;
     }
@@ -162,7 +163,7 @@ class Autotuner {
   }
 
   const PlannerContext& context_;
-  const std::vector<Variant>& variants_;
+  const std::vector<ResolvedOptions>& choices_;
   const ClusterProfile& cluster_profile_;
   const Clock::time_point start_ = Clock::now();
   /// What the last turn took beside its steps. On GPUs that can be most of it: each turn has new
@@ -171,20 +172,20 @@ class Autotuner {
   Profile profile_;
   /// By `profile_`.
   std::vector<CandidateCut> cuts_;
-  std::vector<TimedCandidateCut> runs_;
+  std::vector<TimedCut> runs_;
   std::set<std::pair<int, std::vector<int>>> failed_;
-  std::string first_failure_;
+  std::exception_ptr first_failure_;
 };
 
 }  // namespace
 
-AutotuneResult autotune(const PlannerContext& context, const std::vector<Variant>& variants,
+AutotuneResult autotune(const PlannerContext& context, const std::vector<ResolvedOptions>& choices,
                         const ClusterProfile& cluster_profile,
                         const std::vector<CandidateCut>& cuts) {
-  Autotuner autotuner(context, variants, cluster_profile, cuts);
+  Autotuner autotuner(context, choices, cluster_profile, cuts);
   while (autotuner.take_turn()) {
   }
-  return autotuner.verdict();
+  return autotuner.result();
 }
 
 }  // namespace millrace

@@ -17,7 +17,7 @@ struct AutotuneResult {
 /// estimate includes what the timed runs lost to jitter.
 ///
 /// Throws InvalidArgument if every cut that it tries fails.
-AutotuneResult autotune(const PlannerContext& context, const std::vector<Variant>& variants,
+AutotuneResult autotune(const PlannerContext& context, const std::vector<ResolvedOptions>& choices,
                         const ClusterProfile& cluster_profile,
                         const std::vector<CandidateCut>& cuts);
 

@@ -6,7 +6,9 @@
 #include <exception>
 
 #include "partition/solve/advice.h"
+#include "partition/solve/strategies.h"
 #include "runtime/schedule/cut.h"
+#include "runtime/stage/stage_optimizer.h"
 
 namespace millrace {
 namespace {
@@ -89,70 +91,89 @@ std::vector<int> counts_up_to(int most) {
   return counts;
 }
 
-std::vector<Variant> variants_of(const Options& options, const std::vector<int>& stage_counts,
-                                 int layers, const Backend& backend,
-                                 const std::function<void(const Variant&)>& check) {
-  std::vector<Variant> variants;
+std::vector<ResolvedOptions> resolve_choices(
+    const Options& options, const std::vector<int>& stage_counts, int layers,
+    const Cluster& cluster, const std::function<void(const ResolvedOptions&)>& check) {
+  std::vector<ResolvedOptions> choices;
   std::exception_ptr first_refusal;
   for (const Options& each : choices_in(options, stage_counts)) {
     try {
-      Variant variant{each, resolve(each, {.balance = each.balance, .chunks = default_chunks(each)},
-                                    layers, backend)};
-      if (!each.balance.empty() || variant.placement.chunks() == 1) {
-        variant.options.balance =
+      ResolvedOptions choice =
+          resolve(each, {.balance = each.balance, .chunks = default_chunks(each)}, layers, cluster);
+      if (!each.balance.empty() || choice.placement.chunks() == 1) {
+        choice.options.balance =
             complete_balance(each.balance.empty() ? std::vector{-1} : each.balance, layers);
       }
       if (check) {
-        check(variant);
+        check(choice);
       }
-      variants.push_back(std::move(variant));
+      choices.push_back(std::move(choice));
     } catch (const InvalidArgument&) {
       first_refusal = first_refusal ? first_refusal : std::current_exception();
     }
   }
-  if (variants.empty()) {
+  if (choices.empty()) {
     std::rethrow_exception(first_refusal);
   }
-  return variants;
+  return choices;
 }
 
-Candidate candidate_of(const Variant& variant, int batch_size, std::vector<StageDevice> devices) {
-  const auto& [options, placement] = variant;
+Candidate candidate_of(const ResolvedOptions& choice, int batch_size,
+                       std::vector<StageDevice> devices) {
+  const Options& options = choice.options;
   for (StageDevice& stage_device : devices) {
     if (options.memory_limit > 0) {
       stage_device.memory_limit = static_cast<double>(options.memory_limit);
     }
   }
-  return {.schedule = placement.schedule,
-          .topology = topology_of(options, placement),
+  return {.schedule = choice.schedule,
+          .topology = choice.topology,
           .batch_size = batch_size,
-          .microbatches = std::min(variant.microbatches_for({batch_size}), batch_size),
+          .microbatches = std::min(choice.microbatches_for({batch_size}), batch_size),
           .recompute = options.recompute,
-          .max_in_flight = placement.max_in_flight,
+          .max_in_flight = choice.max_in_flight,
           .devices = std::move(devices),
           .balance = options.balance,
           .takes_trial_steps = takes_trial_steps(options)};
 }
 
-Plan plan_of(const Options& asked, const Variant& variant, const Profile& profile,
-             const Candidate& candidate, const CandidateCut& cut) {
+PlanReport report_on(const Options& asked, const ResolvedOptions& choice, const Profile& profile,
+                     const Candidate& candidate, const CandidateCut& cut) {
   Plan plan{.balance = cut.balance,
-            .devices = variant.placement.device_names(),
-            .chunks = variant.placement.chunks_per_stage,
+            .devices = choice.placement.device_names(),
+            .chunks = choice.placement.chunks_per_stage,
             .channels_last = profile.channels_last,
             .layers = profile.layer_names(),
             .parameters = profile.parameter_counts(),
             .step_seconds = cut.estimate.step_seconds,
-            .replicas = variant.placement.replicas};
+            .replicas = choice.placement.replicas};
   for (const ChunkSeconds& chunk : cut.estimate.chunks) {
     plan.seconds.push_back(chunk.total());
   }
   if (asked.schedule == kAutoSchedule) {
-    plan.schedule = variant.options.schedule;
-    plan.recompute = variant.options.recompute;
+    plan.schedule = choice.options.schedule;
+    plan.recompute = choice.options.recompute;
     plan.advised_microbatches = advise_microbatches(profile, candidate, cut.balance);
   }
-  return plan;
+
+  PlanReport report{.plan = std::move(plan),
+                    .options = choice.options,
+                    .profile = profile,
+                    .batch_size = candidate.batch_size,
+                    .microbatches = candidate.microbatches,
+                    .devices = candidate.devices,
+                    .is_crowded = candidate.is_crowded(),
+                    .estimate = cut.estimate,
+                    .profiled_step_seconds = cut.estimate.step_seconds};
+  // What the timed runs lost to jitter, the other cuts will lose too.
+  const CostModel cost_model(profile, candidate);
+  const double simulated = cost_model.estimate(cut.balance).step_seconds;
+  const double loss = simulated > 0 ? cut.estimate.step_seconds / simulated : 1;
+  for (const auto& [strategy, balance] : simple_cuts(profile, candidate)) {
+    report.simple_cuts.push_back({std::string(strategy), balance, cost_model.estimate(balance)});
+    report.simple_cuts.back().estimate.step_seconds *= loss;
+  }
+  return report;
 }
 
 }  // namespace millrace

@@ -5,7 +5,7 @@
 
 #include <algorithm>
 
-#include "partition/planner.h"
+#include "partition/candidates.h"
 #include "partition/solve/advice.h"
 
 namespace millrace {
@@ -55,11 +55,10 @@ std::vector<StageDevice> assumed_devices(const Profile& profile, const ClusterSp
 
 }  // namespace
 
-Planning plan_from_profile(const Profile& profile, Options options, const ClusterSpec& cluster) {
+PlanReport plan_from_profile(const Profile& profile, Options options, const ClusterSpec& cluster) {
   // The options are checked as for stages on the CPU, of which there can be any number.
-  const Backend no_gpus;
+  Backend no_gpus;
   options.devices = {"cpu"};
-  options.alone = true;
   constexpr int kUsualMost = 64;
   const int listed = cluster.devices.size() > 1 ? static_cast<int>(cluster.devices.size()) : 0;
   const int given = cluster.device_count > 0 ? cluster.device_count : listed;
@@ -67,29 +66,24 @@ Planning plan_from_profile(const Profile& profile, Options options, const Cluste
       options.balance.empty() && given > 0) {
     options.stages = std::max(given / std::max(options.replicas, 1), 1);
   }
-  const std::vector<Variant> variants = variants_of(
+  const std::vector<ResolvedOptions> choices = resolve_choices(
       options, counts_up_to(given > 0 ? given : kUsualMost), profile.layer_count(), no_gpus);
   std::vector<Candidate> candidates;
-  candidates.reserve(variants.size());
-  for (const Variant& variant : variants) {
+  candidates.reserve(choices.size());
+  for (const ResolvedOptions& choice : choices) {
     candidates.push_back(
-        candidate_of(variant, cluster.batch_size > 0 ? cluster.batch_size : profile.batch_size,
-                     assumed_devices(profile, cluster, variant.placement.stages())));
+        candidate_of(choice, cluster.batch_size > 0 ? cluster.batch_size : profile.batch_size,
+                     assumed_devices(profile, cluster, choice.placement.stages())));
   }
   const std::vector<CandidateCut> cuts = best_cuts(profile, candidates);
   if (cuts.empty()) {
     refuse_candidates(profile, candidates);
   }
   const CandidateCut& best = cuts.front();
-  Planning planning{
-      .plan = plan_of(options, variants[best.candidate], profile, candidates[best.candidate], best),
-      .options = variants[best.candidate].options,
-      .profile = profile,
-      .candidate = candidates[best.candidate],
-      .estimate = best.estimate,
-      .profiled_step_seconds = best.estimate.step_seconds};
-  planning.plan.devices.clear();
-  return planning;
+  PlanReport report =
+      report_on(options, choices[best.candidate], profile, candidates[best.candidate], best);
+  report.plan.devices.clear();
+  return report;
 }
 
 }  // namespace millrace

@@ -9,19 +9,18 @@
 #include <map>
 #include <optional>
 
-#include "partition/measure/context.h"
 #include "partition/measure/layout.h"
 #include "partition/measure/links.h"
 #include "partition/measure/profiler.h"
-#include "runtime/comm/world.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/engine/microbatch.h"
 #include "runtime/model/run.h"
+#include "runtime/util/errors.h"
 
 namespace millrace {
 namespace {
 
-void with_dry_run(const PlannerContext& context, const Variant& variant, at::Device device,
+void with_dry_run(const PlannerContext& context, const ResolvedOptions& choice, at::Device device,
                   const Batch& sample, bool channels_last,
                   c10::function_ref<void(const DryRun&)> work) {
   const auto input = [&] {
@@ -29,16 +28,16 @@ void with_dry_run(const PlannerContext& context, const Variant& variant, at::Dev
                        fmt::join(sample.input.tensors().front().sizes(), ", "));
   };
   try {
-    run_as_a_stage(context.backend, device, variant.placement.threads_on(device),
+    run_as_a_stage(context.backend, device, choice.placement.threads_on(device),
                    [&](Stream& stream) {
-                     work({context.layers, sample, variant.options, stream,
+                     work({context.layers, sample, choice.options, stream,
                            context.backend.memory_of(device), channels_last});
                    });
   } catch (const LayerFailure& failure) {
-    throw InvalidArgument(fmt::format("the model fails on {}, in layer '{}': {}", input(),
-                                      failure.layer, failure.what()));
-  } catch (const Error& error) {
-    throw InvalidArgument(fmt::format("the model fails on {}: {}", input(), error.what()));
+    refuse_model(fmt::format("the model fails on {}, in layer '{}'", input(), failure.layer),
+                 std::current_exception());
+  } catch (const Error&) {
+    refuse_model("the model fails on " + input(), std::current_exception());
   }
 }
 
@@ -57,8 +56,8 @@ void wait_for_callers_work(const PlannerContext& context) {
 
 int rows_in(const Batch& batch) { return static_cast<int>(batch.input.tensors().front().size(0)); }
 
-std::vector<Batch> split_as(const Variant& variant, const Batch& batch) {
-  return split(batch, variant.microbatches_for(size_to_split(batch)));
+std::vector<Batch> split_as(const ResolvedOptions& choice, const Batch& batch) {
+  return split_batch(batch, choice.microbatches_for(size_to_split(batch)));
 }
 
 /// The workers that have the same GPU or cores as this one, with it.
@@ -82,7 +81,7 @@ std::vector<int> sharers_of(int worker, const Placement& placement, const World*
 /// Measures each kind of device and each link when it is first asked for.
 class ClusterProfiler {
  public:
-  ClusterProfiler(const PlannerContext& context, const Variant& any, bool channels_last,
+  ClusterProfiler(const PlannerContext& context, const ResolvedOptions& any, bool channels_last,
                   Extras extras)
       : context_(context),
         microbatch_(split_as(any, context.sample).front()),
@@ -94,9 +93,9 @@ class ClusterProfiler {
     profile_.input_bytes = Payload{pack(microbatch_.input).tensors}.bytes();
   }
 
-  std::vector<StageDevice> devices_of(const Variant& variant) {
-    const Placement& placement = variant.placement;
-    const World* const world = world_of(variant.options);
+  std::vector<StageDevice> devices_of(const ResolvedOptions& choice) {
+    const Placement& placement = choice.placement;
+    const World* const world = context_.cluster().world;
     const int stages = placement.stages();
     std::vector<StageDevice> devices;
     for (int stage = 0; stage < stages; ++stage) {
@@ -112,15 +111,15 @@ class ClusterProfiler {
       const auto in_all = static_cast<double>(sharers.size());
       const int last_replica = placement.worker_of(placement.replicas - 1, stage);
       devices.push_back(
-          {.kind = kind_of(device, variant),
+          {.kind = kind_of(device, choice),
            .device = sharers.front(),
            .lanes = lanes * static_cast<double>(in_first_replica) / in_all,
            .memory_limit = static_cast<double>(info_of(device).memory) / in_all,
-           .link = link_between(stage, is_dead_end ? stage - 1 : (stage + 1) % stages, variant),
+           .link = link_between(stage, is_dead_end ? stage - 1 : (stage + 1) % stages, choice),
            .replica_link =
-               placement.replicas > 1 ? link_between(stage, last_replica, variant) : LinkProfile(),
+               placement.replicas > 1 ? link_between(stage, last_replica, choice) : LinkProfile(),
            .reduces_in_a_ring = placement.ranks[stage] != placement.ranks[last_replica] ||
-                                placement.all_reduces_in_one_process(stage, variant.options.link)});
+                                placement.all_reduces_in_one_process(stage, choice.options.link)});
     }
     return devices;
   }
@@ -137,15 +136,15 @@ class ClusterProfiler {
     return known->second;
   }
 
-  int kind_of(at::Device device, const Variant& variant) {
+  int kind_of(at::Device device, const ResolvedOptions& choice) {
     const DeviceInfo& info = info_of(device);
-    const int threads = variant.placement.threads_on(device);
+    const int threads = choice.placement.threads_on(device);
     const auto known = std::ranges::find_if(profile_.devices, [&](const DeviceProfile& kind) {
       return kind.name == info.name && kind.threads == threads;
     });
     const auto index = static_cast<int>(known - profile_.devices.begin());
     if (known == profile_.devices.end()) {
-      with_dry_run(context_, variant, device, microbatch_, profile_.channels_last,
+      with_dry_run(context_, choice, device, microbatch_, profile_.channels_last,
                    [&](const DryRun& dry_run) {
                      profile_.devices.push_back(profile_device(dry_run, profile_.layers, extras_));
                    });
@@ -158,19 +157,17 @@ class ClusterProfiler {
     return index;
   }
 
-  LinkProfile link_between(int worker, int other, const Variant& variant) {
-    const Placement& placement = variant.placement;
+  LinkProfile link_between(int worker, int other, const ResolvedOptions& choice) {
+    const Placement& placement = choice.placement;
     if (placement.processes() == 1) {
-      return link_between(placement.devices[worker], placement.devices[other],
-                          variant.options.link);
+      return link_between(placement.devices[worker], placement.devices[other], choice.options.link);
     }
     if (placement.ranks[worker] == placement.ranks[other]) {
       return link_between(placement.devices.front(), placement.devices.front(), Link::automatic);
     }
     const auto [known, is_new] = links_to_ranks_.try_emplace(placement.ranks.back());
     if (is_new) {
-      known->second =
-          profile_.links.emplace_back(measure_link_between_ranks(context_.backend, placement));
+      known->second = profile_.links.emplace_back(measure_link_between_ranks(context_, placement));
     }
     return known->second;
   }
@@ -215,21 +212,26 @@ class ClusterProfiler {
 
 }  // namespace
 
-bool try_model(const PlannerContext& context, const Variant& variant) {
+void refuse_model(const std::string& what, const std::exception_ptr& failure) {
+  const std::string message = what + ": " + message_of(failure);
+  is_out_of_memory(failure) ? throw DoesNotFit(message) : throw InvalidArgument(message);
+}
+
+bool try_model(const PlannerContext& context, const ResolvedOptions& choice) {
   // The last micro-batch is the smallest, and so the one that batch norm may refuse.
-  const std::vector<Batch> microbatches = split_as(variant, context.sample);
+  const std::vector<Batch> microbatches = split_as(choice, context.sample);
   const Batch& smallest = microbatches.back();
   wait_for_callers_work(context);
-  const Layout layout = variant.options.layout;
+  const Layout layout = choice.options.layout;
   bool channels_last = layout == Layout::channels_last;
-  with_dry_run(context, variant, variant.placement.devices.front(), smallest, channels_last,
+  with_dry_run(context, choice, choice.placement.devices.front(), smallest, channels_last,
                [&](const DryRun& dry_run) {
                  if (layout == Layout::automatic && suits_channels_last(dry_run)) {
                    channels_last = true;
                  } else {
                    dry_run.run();
                  }
-                 const Loss& loss = variant.options.loss;
+                 const Loss& loss = choice.options.loss;
                  if (microbatches.size() > 1 && loss && !loss.weight()) {
                    const DryRun other{dry_run.layers, microbatches.front(), dry_run.options,
                                       dry_run.stream, dry_run.memory};
@@ -239,23 +241,24 @@ bool try_model(const PlannerContext& context, const Variant& variant) {
   return channels_last;
 }
 
-ClusterProfile profile_cluster(const PlannerContext& context, const std::vector<Variant>& variants,
-                               bool channels_last, bool thorough) {
+ClusterProfile profile_cluster(const PlannerContext& context,
+                               const std::vector<ResolvedOptions>& choices, bool channels_last,
+                               bool thorough) {
   const bool splits = std::ranges::any_of(
-      variants, [](const Variant& variant) { return variant.placement.schedule == &kZeroBubble; });
+      choices, [](const ResolvedOptions& choice) { return choice.schedule->splits_backward; });
   const BatchSize size = size_to_split(context.sample);
-  const bool sizes_differ = std::ranges::any_of(variants, [&](const Variant& variant) {
-    return variant.microbatches_for(size) != variants.front().microbatches_for(size);
+  const bool sizes_differ = std::ranges::any_of(choices, [&](const ResolvedOptions& choice) {
+    return choice.microbatches_for(size) != choices.front().microbatches_for(size);
   });
   ClusterProfiler profiler(
-      context, variants.front(), channels_last,
+      context, choices.front(), channels_last,
       {.split_backward = splits || thorough, .fixed_share = sizes_differ || thorough});
   std::vector<Candidate> candidates;
-  candidates.reserve(variants.size());
-  for (const Variant& variant : variants) {
+  candidates.reserve(choices.size());
+  for (const ResolvedOptions& choice : choices) {
     candidates.push_back(
-        candidate_of(variant, rows_in(context.sample), profiler.devices_of(variant)));
-    candidates.back().microbatches = static_cast<int>(split_as(variant, context.sample).size());
+        candidate_of(choice, rows_in(context.sample), profiler.devices_of(choice)));
+    candidates.back().microbatches = static_cast<int>(split_as(choice, context.sample).size());
   }
   return {profiler.profile(), std::move(candidates), profiler.peer_copies()};
 }

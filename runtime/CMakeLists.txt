@@ -43,7 +43,7 @@ millrace_add_library(millrace_runtime
   SOURCES
     ${backend_sources}
     util/safetensors.cpp
-    util/value.cpp
+    util/tensors.cpp
     device/backend.cpp
     device/cpu_load.cpp
     device/cpu_quota.cpp
@@ -68,20 +68,21 @@ millrace_add_library(millrace_runtime
     comm/world.cpp
     model/autocast.cpp
     model/autograd.cpp
-    model/layer.cpp
+    model/layers.cpp
     model/loss.cpp
     model/loss_checks.cpp
     model/parameter_replicas.cpp
     model/random.cpp
     model/run.cpp
+    model/sequential.cpp
     model/sharing.cpp
     model/weights.cpp
     stage/chunk_state.cpp
+    stage/eager_executor.cpp
     stage/gradients.cpp
-    stage/graphed_pass.cpp
+    stage/graph_executor.cpp
     stage/optimizer_settings.cpp
     stage/stage_optimizer.cpp
-    stage/tape.cpp
     stage/updater.cpp
     stage/weight_stash.cpp
     engine/checkpoint_manifest.cpp
@@ -92,6 +93,7 @@ millrace_add_library(millrace_runtime
     engine/engine.cpp
     engine/inbox.cpp
     engine/job_tracker.cpp
+    engine/local_transport.cpp
     engine/microbatch.cpp
     engine/output_gatherer.cpp
     engine/pipeline.cpp

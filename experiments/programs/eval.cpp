@@ -19,7 +19,7 @@
 #include "experiments/training/evaluation.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights_metadata.h"
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/file.h"
 

@@ -13,8 +13,8 @@
 #include "experiments/cli/console.h"
 #include "experiments/datasets/dataset.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/model/placement.h"
 #include "runtime/schedule/cut.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace::experiments {
 namespace {

@@ -18,7 +18,7 @@
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/resumption.h"
 #include "runtime/engine/resolved_options.h"
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/cut.h"
 
 namespace millrace::experiments {

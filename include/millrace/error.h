@@ -1,6 +1,7 @@
 #pragma once
 
 #include <cstdint>
+#include <exception>
 #include <stdexcept>
 #include <string>
 #include <utility>
@@ -28,16 +29,26 @@ class DoesNotFit : public InvalidArgument {
 /// A layer, the loss, the optimizer or a device failed inside a stage. The pipeline has stopped.
 class StageError : public Error {
  public:
-  StageError(const std::string& message, int stage, std::string layer)
-      : Error(message), stage_(stage), layer_(std::move(layer)) {}
+  StageError(const std::string& message, int stage, std::string layer,
+             std::exception_ptr cause = nullptr)
+      : Error(message), stage_(stage), layer_(std::move(layer)), cause_(std::move(cause)) {}
 
   [[nodiscard]] int stage() const { return stage_; }
   /// Empty when the failure was in no single layer.
   [[nodiscard]] const std::string& layer() const { return layer_; }
+  /// The very exception that was thrown there; null if that was in another process.
+  [[nodiscard]] const std::exception_ptr& cause() const { return cause_; }
 
  private:
   int stage_;
   std::string layer_;
+  std::exception_ptr cause_;
+};
+
+/// A stage's device has run out of memory.
+class OutOfMemory : public StageError {
+ public:
+  using StageError::StageError;
 };
 
 /// The training loss or its gradient was NaN or infinite. The pipeline has stopped.

@@ -5,10 +5,13 @@
 #include <millrace/checkpoint.h>
 #include <millrace/error.h>
 #include <millrace/loss.h>
+#include <millrace/model.h>
 #include <millrace/optimizer.h>
 #include <millrace/options.h>
 #include <millrace/pipeline.h>
 #include <millrace/plan.h>
+#include <millrace/planner.h>
+#include <millrace/profile.h>
 #include <millrace/safetensors.h>
 #include <millrace/script.h>
 #include <millrace/sequence.h>

@@ -68,6 +68,11 @@ struct CustomOptimizer {
 
 using Optimizer = std::variant<Adam, AdamW, SGD, CustomOptimizer, Adadelta>;
 
+double learning_rate(const Optimizer& optimizer);
+
+/// The name that a checkpoint has for it, such as "adam".
+const char* name_of(const Optimizer& optimizer);
+
 /// How one parameter departs from the optimizer's settings.
 struct ParameterOptions {
   double lr_scale = 1;

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <millrace/checkpoint.h>
+#include <millrace/model.h>
 #include <millrace/options.h>
 #include <millrace/plan.h>
 #include <millrace/value.h>
@@ -14,10 +15,6 @@
 #include <optional>
 #include <string>
 #include <vector>
-
-namespace torch::nn {
-class Sequential;
-}
 
 namespace millrace {
 
@@ -38,6 +35,8 @@ struct Result {
   Outcome outcome = Outcome::predicted;
   /// The sum of `Options::metric` over the batch; NaN if there is none.
   double metric = std::numeric_limits<double>::quiet_NaN();
+  /// When it became ready to pop.
+  std::chrono::steady_clock::time_point finished{};
 };
 
 /// On a GPU these are the device's times, as far as it has come. Without a trace, they are
@@ -80,7 +79,7 @@ class Pipeline {
  public:
   /// Moves `net`'s layers to their stages' devices. From a push to the next drain, they are off
   /// limits. A submodule that is in `eval()` stays so.
-  Pipeline(const torch::nn::Sequential& net, const Plan& plan, const Options& options);
+  Pipeline(const Model& model, const Plan& plan, const Options& options);
   /// Abandons pending work.
   ~Pipeline();
   Pipeline(Pipeline&& other) noexcept;

@@ -1,15 +1,13 @@
 #pragma once
 
+#include <millrace/model.h>
+
 #include <ATen/core/Tensor.h>
 
 #include <filesystem>
 #include <map>
 #include <string>
 #include <vector>
-
-namespace torch::nn {
-class Sequential;
-}
 
 namespace millrace {
 
@@ -31,7 +29,7 @@ void write_safetensors(const std::filesystem::path& path, const TensorFile& cont
 /// prefix, such as "module.", may stand before them. Throws InvalidArgument, and changes nothing,
 /// if a tensor is missing, unknown or of another shape. With `partial` it loads those that fit, and
 /// returns a phrase for each of the others.
-std::vector<std::string> load_weights(const torch::nn::Sequential& net,
+std::vector<std::string> load_weights(const Model& model,
                                       const std::map<std::string, at::Tensor>& weights,
                                       bool partial = false);
 

@@ -10,6 +10,7 @@
 #include "runtime/comm/agreement.h"
 #include "runtime/comm/connection.h"
 #include "runtime/engine/control_server.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace {
 namespace {
@@ -45,97 +46,116 @@ LinkProfile time_connection(Connection& connection, bool begins, Backend& backen
           .bandwidth = static_cast<double>(bytes) / std::max(seconds - latency, seconds / 2)};
 }
 
-/// For all ranks at once.
-LinkProfile time_link(World& world, Backend& backend, int peer, at::Device device) {
-  const World::Topic topic = world.new_topic();
-  if (!world.leads() && world.rank() != peer) {
-    return {};
-  }
-  Connection connection(world, fmt::format("link {}", topic), {0, peer}, backend, device);
-  world.listen(topic, {.on_failure = [&](const std::exception_ptr&) { connection.close(); }});
+// Rank 0's commands. Its last one is the Plan.
+
+struct TimeLink {
+  int peer = 0;
+  /// The peer's device.
+  std::string device{};
+  /// Names the connection, and so differs each time.
+  std::int64_t serial = 0;
+
+  friend auto fields_of(TimeLink& self) { return std::tie(self.peer, self.device, self.serial); }
+};
+
+struct LinkTimed {};
+
+struct JoinTimedRun {
+  Plan plan{};
+  PlainOptions options{};
+
+  friend auto fields_of(JoinTimedRun& self) { return std::tie(self.plan, self.options); }
+};
+
+/// Rank 0 and the peer call it.
+LinkProfile time_link(const PlannerContext& context, const TimeLink& command, at::Device device) {
+  ControlChannel& channel = *context.channel;
+  World& world = channel.world();
+  Connection connection(world, fmt::format("{}/link {}", channel.name(), command.serial),
+                        {0, command.peer}, context.backend, device);
+  channel.on_failure([&](const std::exception_ptr& /*failure*/) { connection.close(); });
   const auto end = c10::make_scope_exit([&] {
-    world.stop_listening(topic);
+    channel.on_failure({});
     connection.close();
   });
   try {
-    LinkProfile link = time_connection(connection, world.leads(), backend, device);
+    LinkProfile link = time_connection(connection, world.leads(), context.backend, device);
     link.from = "rank 0";
-    link.to = fmt::format("rank {}", peer);
+    link.to = fmt::format("rank {}", command.peer);
     // A connection that closes may lose what it has sent last.
-    world.leads() ? world.send(peer, {}) : static_cast<void>(world.receive(0));
+    if (world.leads()) {
+      channel.send(command.peer, LinkTimed());
+    } else {
+      channel.receive<LinkTimed>(0);
+    }
     return link;
   } catch (...) {
     std::rethrow_exception(world.give_up(std::current_exception()));
   }
 }
 
-void follow_timed_run(const PlannerContext& context, const Plan& plan, const Options& options) {
+void join_timed_run(const PlannerContext& context, const Plan& plan, const Options& options) {
   const ScratchState state(context.layers, at::kCPU, plan.channels_last);
   try {
-    ControlServer(context.layers, plan, options, context.backend).follow_to_the_end();
+    ControlServer(context.layers, plan, options, context.cluster()).serve_to_the_end();
   } catch (const Error&) {  // NOLINT(bugprone-empty-catch): rank 0 has it too, and judges it.
   }
 }
 
-Plan advise(World& world, const PlannerContext& context, const Options& options) {
+Plan serve_planner(const PlannerContext& context, const Options& options) {
   while (true) {
-    const Json order = world.receive(0).text;
-    if (order.contains("failure")) {
-      std::rethrow_exception(failure_from(order.at("failure")));
+    const auto command = context.channel->receive_any<TimeLink, JoinTimedRun, Plan>(0);
+    if (const auto* link = std::get_if<TimeLink>(&command)) {
+      time_link(context, *link, at::Device(link->device));
+    } else if (const auto* run = std::get_if<JoinTimedRun>(&command)) {
+      join_timed_run(context, run->plan, run->options.applied_to(for_timed_run(options)));
+    } else {
+      return std::get<Plan>(command);
     }
-    if (order.contains("link to")) {
-      time_link(world, context.backend, order.at("link to"),
-                at::Device(order.at("device").get<std::string>()));
-      continue;
-    }
-    Plan plan = plan_from_json(order.at("plan").get<std::string>());
-    if (!order.contains("options")) {
-      return plan;
-    }
-    follow_timed_run(context, plan, with_options_of(order.at("options"), for_timed_run(options)));
   }
 }
 
 }  // namespace
 
-Plan plan_across_ranks(const PlannerContext& context, const Options& options,
-                       c10::function_ref<Plan()> decide) {
+Plan plan_on_all_ranks(const Model& model, const Batch& sample, const Options& options,
+                       c10::function_ref<Plan(const PlannerContext&)> decide) {
+  PlannerContext context{model.layers(), sample, system_backend()};
   World* const world = world_of(options);
   if (world == nullptr) {
-    return decide();
+    return decide(context);
   }
-  require_agreement(*world, [&] {
-    Json terms = options_json(options);
+  ControlChannel channel(*world);
+  context.channel = &channel;
+  require_agreement(channel, [&] {
+    Json terms = PlainOptions::of(options).fields;
     terms["the call"] = "balance()";
     terms["the number of layers"] = context.layers.size();
     return terms;
   });
   if (!world->leads()) {
-    return advise(*world, context, options);
+    return serve_planner(context, options);
   }
   try {
-    Plan plan = decide();
-    world->broadcast({{{"plan", to_json(plan)}}});
-    return plan;
+    return channel.share(decide(context));
   } catch (...) {
     const std::exception_ptr failure =
         world->failure() ? world->failure() : std::current_exception();
-    world->broadcast({{{"failure", failure_json(failure)}}});
+    channel.fail(failure);
     std::rethrow_exception(failure);
   }
 }
 
-void call_to_timed_run(const Plan& plan, const Options& options) {
-  if (World* const world = world_of(options)) {
-    world->broadcast({{{"plan", to_json(plan)}, {"options", options_json(options)}}});
+void announce_timed_run(const PlannerContext& context, const Plan& plan, const Options& options) {
+  if (context.channel != nullptr) {
+    context.channel->broadcast(JoinTimedRun{plan, PlainOptions::of(options)});
   }
 }
 
-LinkProfile measure_link_between_ranks(Backend& backend, const Placement& placement) {
-  World& world = *world_of({});
-  world.broadcast(
-      {{{"link to", placement.ranks.back()}, {"device", placement.devices.back().str()}}});
-  return time_link(world, backend, placement.ranks.back(), placement.devices.front());
+LinkProfile measure_link_between_ranks(const PlannerContext& context, const Placement& placement) {
+  static std::atomic<std::int64_t> serial = 0;
+  const TimeLink command{placement.ranks.back(), placement.devices.back().str(), ++serial};
+  context.channel->send(command.peer, command);
+  return time_link(context, command, placement.devices.front());
 }
 
 }  // namespace millrace

@@ -1,6 +1,5 @@
 #include "partition/measure/dry_run.h"
 
-#include <c10/core/GradMode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
@@ -9,12 +8,9 @@
 
 #include "runtime/device/threads.h"
 #include "runtime/kernels/own_kernels.h"
-#include "runtime/model/autocast.h"
-#include "runtime/model/placement.h"
 #include "runtime/model/run.h"
-#include "runtime/stage/graphed_pass.h"
 #include "runtime/stage/updater.h"
-#include "runtime/util/errors.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 namespace {
@@ -30,61 +26,59 @@ Packed copied_to(const Value& value, at::Device memory, bool channels_last) {
 
 }  // namespace
 
-LayerRun::LayerRun(const DryRun& dry_run, const Layer& layer, const Packed& input,
-                   const Value& target)
-    : dry_run_(dry_run),
-      layer_(layer),
-      target_(target),
-      state_({&layer, 1}, dry_run.memory, dry_run.channels_last),
-      input_(start_graph(input)),
-      inputs_(pack(input_.value).tensors) {}
+LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed& target)
+    : spec_{.options = dry_run.options,
+            .model = dry_run.layers,
+            .first_layer = layer,
+            .memory = dry_run.memory,
+            .channels_last = dry_run.channels_last},
+      scratch_(spec_.layers(), spec_.memory, spec_.channels_last),
+      state_(spec_),
+      executor_(spec_, state_, no_versions_) {
+  state_.place();
+  executor_.attach();
+  const Loss& loss = spec_.options.loss;
+  microbatch_ = {
+      .input = std::move(input),
+      .target = target,
+      .trains = static_cast<bool>(loss),
+      .has_loss = spec_.is_last() && loss && (!loss.needs_target() || !target.tensors.empty())};
+}
 
 void LayerRun::forward(bool checks_loss) {
-  const Loss& loss = dry_run_.options.loss;
-  const bool ends_in_loss =
-      &layer_ == &dry_run_.layers.back() && loss && (!loss.needs_target() || !target_.empty());
-  const Autocast autocast(dry_run_.memory.type(), dry_run_.options.autocast_bfloat16);
-  const Value output = run_layer(layer_, input_.value, {});
-  output_ = pack(ends_in_loss ? Value(run_loss(loss, output, target_, {})) : output);
-  if (ends_in_loss && checks_loss) {
-    require_no_parameters_in_loss(output_.tensors.front(), output, dry_run_.layers);
+  pass_ = executor_.forward(microbatch_);
+  if (microbatch_.has_loss) {
+    if (checks_loss) {
+      require_no_parameters_in_loss(pass_.loss, unpack(pass_.output), spec_.model);
+    }
+    pass_.output = pack(pass_.loss);
   }
 }
 
-Tensors LayerRun::seeds() const { return unit_seeds(output_.tensors); }
-
-Tensors LayerRun::backward(const Tensors& seeds, Wanted wanted) const try {
-  Tensors leaves;
-  if (wanted != Wanted::input) {
-    std::ranges::transform(trainable(), std::back_inserter(leaves), &NamedTensor::tensor);
-  }
-  const std::size_t weights = leaves.size();
-  if (wanted != Wanted::weights) {
-    std::ranges::copy(input_.leaves, std::back_inserter(leaves));
-  }
-  Tensors gradients = differentiate(output_.tensors, seeds, leaves, wanted != Wanted::all);
-  for (std::size_t i = 0; i < weights; ++i) {
-    if (gradients[i].defined()) {
-      gradients[i] = conform(std::move(gradients[i]), leaves[i]);
+Tensors LayerRun::backward(const Tensors& seeds) {
+  Tensors gradients;
+  activations().backward(seeds, [&](std::span<const int> parameters, Tensors found) {
+    gradients = std::move(found);
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined()) {
+        gradients[i] = conform(std::move(gradients[i]), state_.data()[parameters[i]]);
+      }
     }
-  }
+  });
   return gradients;
-} catch (...) {
-  throw LayerFailure(layer_.name, message_of(std::current_exception()));
 }
 
 void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {
   const OwnKernels kernels(options.own_kernels && stream.device().is_cpu());
-  const c10::AutoGradMode grad_mode(static_cast<bool>(options.loss));
-  const Value target = unpack(copied_to(sample.target, memory, /*channels_last=*/false));
+  const Packed target = copied_to(sample.target, memory, /*channels_last=*/false);
   Modes modes(layers);
   modes.set_evaluating(!options.loss);
   const auto restore_modes = c10::make_scope_exit([&] { modes.set_evaluating(false); });
 
   Packed boundary = copied_to(sample.input, memory, channels_last);
-  for (const Layer& layer : layers) {
+  for (int layer = 0; layer < std::ssize(layers); ++layer) {
     if (options.on_planning) {
-      options.on_planning(fmt::format("layer {} of {}", &layer - layers.data() + 1, layers.size()));
+      options.on_planning(fmt::format("layer {} of {}", layer + 1, layers.size()));
     }
     LayerRun current(*this, layer, boundary, target);
     visit(current);
@@ -96,7 +90,7 @@ void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {
 void DryRun::run() const {
   walk([](LayerRun& layer) {
     layer.forward(/*checks_loss=*/true);
-    std::ignore = layer.backward(layer.seeds());
+    layer.backward(layer.seeds());
   });
 }
 

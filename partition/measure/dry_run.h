@@ -9,6 +9,7 @@
 #include "runtime/device/backend.h"
 #include "runtime/model/autograd.h"
 #include "runtime/model/loss_checks.h"
+#include "runtime/stage/eager_executor.h"
 
 namespace millrace {
 
@@ -36,33 +37,35 @@ struct DryRun {
   [[nodiscard]] Scored scored() const;
 };
 
-/// One layer on the device, with its input. The loss counts as part of the last layer.
+/// One layer on the device, as a chunk of its own in the executor that a stage uses. The loss
+/// counts as part of the last layer.
 class LayerRun {
  public:
-  enum class Wanted : std::uint8_t { all, input, weights };
+  LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed& target);
 
-  LayerRun(const DryRun& dry_run, const Layer& layer, const Packed& input, const Value& target);
-
+  /// With `checks_loss`, it throws Error if the loss has parameters of its own.
   void forward(bool checks_loss = false);
-  /// Gradients to start the backward pass from.
-  [[nodiscard]] Tensors seeds() const;
-  /// The weights' gradients come first, as an update needs them. Only `all` uses the graph up.
-  [[nodiscard]] Tensors backward(const Tensors& seeds, Wanted wanted = Wanted::all) const;
 
-  [[nodiscard]] const Layer& layer() const { return layer_; }
-  [[nodiscard]] const std::vector<NamedTensor>& trainable() const { return state_.trainable(); }
-  /// The very tensors that the layer gets.
-  [[nodiscard]] const Tensors& inputs() const { return inputs_; }
-  [[nodiscard]] const Packed& output() const { return output_; }
+  /// Gradients to start the backward pass from.
+  [[nodiscard]] Tensors seeds() const { return unit_seeds(pass_.activations->outputs()); }
+  /// Returns the gradients of `trainable()`, as an update needs them.
+  Tensors backward(const Tensors& seeds);
+  [[nodiscard]] Activations& activations() const { return *pass_.activations; }
+
+  [[nodiscard]] const Layer& layer() const { return spec_.layers().front(); }
+  [[nodiscard]] const std::vector<NamedTensor>& trainable() const { return scratch_.trainable(); }
+  [[nodiscard]] const Tensors& inputs() const { return microbatch_.input.tensors; }
+  /// The loss, if there is one.
+  [[nodiscard]] const Packed& output() const { return pass_.output; }
 
  private:
-  const DryRun& dry_run_;
-  const Layer& layer_;
-  const Value& target_;
-  ScratchState state_;
-  AutogradInput input_;
-  Tensors inputs_;
-  Packed output_;
+  const ChunkSpec spec_;
+  const ScratchState scratch_;
+  ChunkState state_;
+  WeightStash no_versions_;
+  EagerExecutor executor_;
+  Microbatch microbatch_;
+  ForwardPass pass_;
 };
 
 /// Runs `work` as a stage would run the layers: on a stream and a thread of its own, with that many

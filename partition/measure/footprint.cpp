@@ -103,7 +103,7 @@ void measure_layer(LayerRun& layer, Meter& meter, std::vector<bool>& saved, Laye
   const std::int64_t forward_peak = meter.take_peak() - at_start;
   const std::int64_t after_forward = meter.held();
   blocks.count_references(layer, 1);
-  std::ignore = layer.backward(layer.seeds());
+  layer.backward(layer.seeds());
   blocks.count_references(layer, -1);
   const std::int64_t backward_peak = meter.take_peak() - after_forward;
 

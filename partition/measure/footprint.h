@@ -1,9 +1,10 @@
 #pragma once
 
+#include <millrace/profile.h>
+
 #include <span>
 
 #include "partition/measure/dry_run.h"
-#include "partition/solve/profile.h"
 
 namespace millrace {
 

@@ -32,7 +32,7 @@ bool activations_matter(const DryRun& dry_run) {
   std::int64_t activations = 0;
   dry_run.walk([&](LayerRun& current) {
     current.forward(/*checks_loss=*/true);
-    std::ignore = current.backward(current.seeds());
+    current.backward(current.seeds());
     const Tensors& outputs = current.output().tensors;
     for (const auto& [name, parameter] : current.layer().parameters) {
       if (is_float_image(parameter)) {

@@ -10,6 +10,7 @@
 #include "partition/solve/calibration.h"
 #include "runtime/comm/route.h"
 #include "runtime/util/channel.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace {
 namespace {

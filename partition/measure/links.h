@@ -1,8 +1,8 @@
 #pragma once
 
 #include <millrace/options.h>
+#include <millrace/profile.h>
 
-#include "partition/solve/profile.h"
 #include "runtime/device/backend.h"
 
 namespace millrace {

@@ -12,8 +12,8 @@
 #include "partition/measure/footprint.h"
 #include "partition/measure/pass_timer.h"
 #include "runtime/engine/microbatch.h"
-#include "runtime/engine/resolved_options.h"
 #include "runtime/model/run.h"
+#include "runtime/stage/graph_executor.h"
 #include "runtime/stage/updater.h"
 
 namespace millrace {
@@ -35,22 +35,26 @@ PassTimer timer_for(const DryRun& dry_run) {
 /// What each measurement of one layer includes, but a stage pays at most once for all of its own.
 struct Overheads {
   double waiting = kLongest;
+  double forward = kLongest;
   double backward = kLongest;
 
   static constexpr double kLongest = 1;
 };
 
 Overheads measure_overheads(const DryRun& dry_run) {
-  const Tensors one{at::ones({1}, dry_run.memory)};
-  const AutogradInput nothing = start_graph({{.places = {0}, .requires_grad = {true}}, one});
+  // Two, so that the first does not end in the loss.
+  const std::vector<Layer> identities(2, {.name = "identity", .forward = std::identity()});
+  const Packed input{{.places = {0}, .requires_grad = {true}}, {at::ones({1}, dry_run.memory)}};
+  LayerRun nothing({identities, dry_run.sample, dry_run.options, dry_run.stream, dry_run.memory}, 0,
+                   input, {});
   Overheads least;
   PassTimer timer = timer_for(dry_run);
   for (int run = 0; run < kMostRuns; ++run) {
     timer.restart();
     least.waiting = std::min(least.waiting, timer.seconds_for([] {}));
-    least.backward = std::min(least.backward, timer.seconds_for([&] {
-      differentiate(nothing.value.tensors(), one, nothing.leaves);
-    }));
+    least.forward = std::min(least.forward, timer.seconds_for([&] { nothing.forward(); }));
+    least.backward =
+        std::min(least.backward, timer.seconds_for([&] { nothing.backward(input.tensors); }));
   }
   return least;
 }
@@ -70,7 +74,6 @@ void time_update(const DryRun& dry_run, PassTimer& timer, const LayerRun& layer,
 }
 
 std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool split_backward) {
-  using Wanted = LayerRun::Wanted;
   std::vector<LayerCost> costs;
   timer.restart();
   dry_run.walk([&](LayerRun& layer) {
@@ -81,22 +84,20 @@ std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool
     }
     const Tensors seeds = layer.seeds();
     Tensors gradients;
-    const auto time_backward = [&](Wanted wanted) {
-      gradients.clear();
-      return timer.seconds_for([&] { gradients = layer.backward(seeds, wanted); });
-    };
+    cost.backward = timer.seconds_for([&] { gradients = layer.backward(seeds); });
     const bool has_weights = !layer.trainable().empty();
-    if (has_weights && split_backward) {
-      cost.backward_input = time_backward(Wanted::input);
-      cost.backward_weights = time_backward(Wanted::weights);
-    }
-    cost.backward = time_backward(Wanted::all);
     if (!has_weights) {
       cost.backward_input = cost.backward;
       return;
     }
-    if (!split_backward) {
-      cost.backward_input = cost.backward_weights = cost.backward / 2;
+    cost.backward_input = cost.backward_weights = cost.backward / 2;
+    if (split_backward) {
+      layer.forward();
+      Activations& activations = layer.activations();
+      cost.backward_input = timer.seconds_for([&] { activations.backward_input(seeds); });
+      cost.backward_weights = timer.seconds_for([&] {
+        activations.backward_weights([](auto /*parameters*/, const Tensors& /*gradients*/) {});
+      });
     }
     time_update(dry_run, timer, layer, std::move(gradients), cost);
   });
@@ -121,7 +122,8 @@ std::vector<LayerCost> least_times(const DryRun& dry_run, const Overheads& overh
     }
   }
   for (LayerCost& cost : least) {
-    for (double* time : {&cost.forward, &cost.update, &cost.copy}) {
+    cost.forward = std::max(cost.forward - overheads.forward, 0.0);
+    for (double* time : {&cost.update, &cost.copy}) {
       *time = std::max(*time - overheads.waiting, 0.0);
     }
     for (double* time : {&cost.backward, &cost.backward_input, &cost.backward_weights}) {
@@ -145,7 +147,7 @@ double measure_fixed_share(const DryRun& dry_run, const Overheads& overheads, do
     return static_cast<double>(batch.input.tensors().front().size(0));
   };
   try {
-    const Batch half = split(dry_run.sample, 2).front();
+    const Batch half = split_batch(dry_run.sample, 2).front();
     const double part = rows(half) / rows(dry_run.sample);
     if (part == 1 || whole <= 0) {
       return 0;

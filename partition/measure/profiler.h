@@ -1,9 +1,10 @@
 #pragma once
 
+#include <millrace/profile.h>
+
 #include <vector>
 
 #include "partition/measure/dry_run.h"
-#include "partition/solve/profile.h"
 
 namespace millrace {
 

@@ -4,7 +4,7 @@
 
 #include <unordered_set>
 
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 

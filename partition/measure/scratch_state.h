@@ -4,7 +4,7 @@
 #include <utility>
 #include <vector>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 
 namespace millrace {
 

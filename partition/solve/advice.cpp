@@ -10,6 +10,8 @@
 #include <cmath>
 #include <optional>
 
+#include "runtime/util/numbers.h"
+
 namespace millrace {
 namespace {
 
@@ -162,17 +164,6 @@ int advise_microbatches(const Profile& profile, const Candidate& candidate,
     }
   }
   return advised;
-}
-
-std::string describe_bytes(double bytes) {
-  constexpr std::array kUnits{"B", "KiB", "MiB", "GiB", "TiB", "PiB"};
-  std::size_t unit = 0;
-  while (bytes >= 1024 && unit + 1 < kUnits.size()) {
-    bytes /= 1024;
-    ++unit;
-  }
-  const int decimals = unit == 0 || bytes >= 100 ? 0 : 2 - static_cast<int>(std::log10(bytes));
-  return fmt::format("{:.{}f} {}", bytes, decimals, kUnits[unit]);
 }
 
 }  // namespace millrace

@@ -17,7 +17,4 @@ namespace millrace {
 int advise_microbatches(const Profile& profile, const Candidate& candidate,
                         const std::vector<int>& balance);
 
-/// Such as "1.5 GiB".
-std::string describe_bytes(double bytes);
-
 }  // namespace millrace

@@ -6,6 +6,7 @@
 #include <map>
 
 #include "runtime/schedule/cut.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace {
 namespace {
@@ -43,13 +44,8 @@ double ratio(double measured, double predicted) { return predicted > 0 ? measure
 
 }  // namespace
 
-double median(std::vector<double> values) {
-  std::ranges::sort(values);
-  return (values[values.size() / 2] + values[(values.size() - 1) / 2]) / 2;
-}
-
 Profile calibrate(Profile profile, std::span<const Candidate> candidates,
-                  std::span<const TimedCandidateCut> runs) {
+                  std::span<const TimedCut> runs) {
   const std::array parts{
       Part{&ChunkSeconds::forward, {&LayerCost::forward}},
       Part{&ChunkSeconds::backward,

@@ -7,13 +7,7 @@
 
 namespace millrace {
 
-/// What a cut took when it ran.
-struct Timing {
-  double step_seconds = 0;
-  std::vector<ChunkSeconds> chunks{};
-};
-
-struct TimedCandidateCut {
+struct TimedCut {
   CandidateCut cut;
   Timing timing;
 };
@@ -23,8 +17,6 @@ struct TimedCandidateCut {
 /// Alone, a layer finds its caches warm and the memory bus free. Among its neighbours and beside
 /// the other stages it does not. Runs whose stages had to queue for a device are left out.
 Profile calibrate(Profile profile, std::span<const Candidate> candidates,
-                  std::span<const TimedCandidateCut> runs);
-
-double median(std::vector<double> values);
+                  std::span<const TimedCut> runs);
 
 }  // namespace millrace

@@ -1,27 +1,12 @@
 #pragma once
 
+#include <millrace/profile.h>
+
 #include <vector>
 
-#include "partition/solve/profile.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace {
-
-/// Where one stage of the first replica runs.
-struct StageDevice {
-  /// Into `Profile::devices`.
-  int kind = 0;
-  /// Stages with the same number share a device, which runs `lanes` of them at full speed. The
-  /// other replicas' stages have taken their share of those.
-  int device = 0;
-  double lanes = 1;
-  double memory_limit = 0;
-  /// To the next stage, or from the last to the first.
-  LinkProfile link{};
-  /// To the stage's other replicas. An all-reduce forms a ring; otherwise all send to the first.
-  LinkProfile replica_link{};
-  bool reduces_in_a_ring = true;
-};
 
 /// One way to run a model: everything but the cut.
 struct Candidate {

@@ -4,16 +4,6 @@
 
 namespace millrace {
 
-/// A chunk's time for one batch.
-struct ChunkSeconds {
-  double forward = 0;
-  double backward = 0;
-  double update = 0;
-  double reduce = 0;
-
-  [[nodiscard]] double total() const { return forward + backward + update + reduce; }
-};
-
 /// The time and the memory that some consecutive layers take as one chunk of a candidate. It grows
 /// a layer at a time, so that the solver pays for each candidate only once.
 class ChunkCost {

@@ -6,31 +6,6 @@
 
 namespace millrace {
 
-/// What a cut is predicted to come to.
-struct CostEstimate {
-  struct Stage {
-    /// Busy, for each batch.
-    double seconds = 0;
-    double bytes = 0;
-  };
-
-  /// From one batch to the next, in the steady state.
-  double step_seconds = 0;
-  std::vector<ChunkSeconds> chunks{};
-  std::vector<Stage> stages{};
-  /// Whether every stage stays within its memory limit.
-  bool fits = true;
-  /// The step if every stage had a device to itself.
-  double unshared_step_seconds = 0;
-
-  /// What to rank cuts by. On one shared device they all have the same step, yet an even one leaves
-  /// the device most to overlap.
-  [[nodiscard]] double score() const { return 0.95 * step_seconds + 0.05 * unshared_step_seconds; }
-
-  /// The share of the stages' time in which they are busy.
-  [[nodiscard]] double efficiency() const;
-};
-
 /// Predicts the cuts of one candidate. The profile and the candidate must outlive it.
 class CostModel {
  public:

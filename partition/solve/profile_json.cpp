@@ -1,6 +1,7 @@
+#include <millrace/profile.h>
+
 #include <fmt/format.h>
 
-#include "partition/solve/profile.h"
 #include "runtime/util/json_fields.h"
 
 namespace millrace {

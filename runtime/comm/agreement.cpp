@@ -3,45 +3,10 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include "runtime/stage/optimizer_settings.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {
 namespace {
-
-template <class AnyOptions, class Visit>
-void visit_plain_options(AnyOptions& options, Visit visit) {
-  visit("stages", options.stages);
-  visit("schedule", options.schedule);
-  visit("devices", options.devices);
-  visit("balance", options.balance);
-  visit("microbatches", options.microbatches);
-  visit("chunks", options.chunks);
-  visit("threads", options.threads);
-  visit("seed", options.seed);
-  visit("clip_norm", options.clip_norm);
-  visit("recompute", options.recompute);
-  visit("autocast_bfloat16", options.autocast_bfloat16);
-  visit("on_nonfinite", options.on_nonfinite);
-  visit("keep_results", options.keep_results);
-  visit("max_in_flight", options.max_in_flight);
-  visit("online.delay_per_stage", options.online.delay_per_stage);
-  visit("online.damping", options.online.damping);
-  visit("online.reach", options.online.reach);
-  visit("online.ramp", options.online.ramp);
-  visit("link", options.link);
-  visit("layout", options.layout);
-  visit("auto_stages", options.auto_stages);
-  visit("memory_limit", options.memory_limit);
-  visit("trace", options.trace);
-  visit("cuda_graphs", options.cuda_graphs);
-  visit("own_kernels", options.own_kernels);
-  visit("trace_limit", options.trace_limit);
-  visit("replicas", options.replicas);
-  visit("auto_replicas", options.auto_replicas);
-  visit("keep_outputs", options.keep_outputs);
-  visit("max_unlabelled", options.max_unlabelled);
-}
 
 template <class Rule>
 void add_settings(const Rule& rule, Json& json) {
@@ -97,66 +62,91 @@ void require_same(const Json& ours, const Json& theirs, const std::string& their
   }
 }
 
-}  // namespace
+/// One rank's side of an agreement.
+struct Description {
+  Json terms{};
+  std::exception_ptr failure{};
 
-void require_agreement(World& world, c10::function_ref<Json()> describe) {
-  Json own;
-  try {
-    own["terms"] = describe();
-  } catch (...) {
-    own["failure"] = failure_json(std::current_exception());
-  }
+  friend auto fields_of(Description& self) { return std::tie(self.terms, self.failure); }
+};
 
-  Json verdict;
-  if (world.leads()) {
-    std::vector<Json> all{own};
-    try {
-      for (int rank = 1; rank < world.size(); ++rank) {
-        all.push_back(world.receive(rank).text);
-      }
-      for (int rank = 0; rank < world.size(); ++rank) {
-        if (all[rank].contains("failure")) {
-          Json& failure = all[rank]["failure"];
-          if (rank > 0) {
-            failure["message"] = fmt::format("in {}: {}", world.name_of(rank),
-                                             failure["message"].get<std::string>());
-          }
-          std::rethrow_exception(failure_from(failure));
-        }
-        if (!all[rank].contains("terms")) {
-          throw Error(world.name_of(rank) + " is in another call than rank 0");
-        }
-        require_same(own["terms"], all[rank]["terms"], world.name_of(rank));
-      }
-    } catch (...) {
-      verdict = failure_json(std::current_exception());
+void require_all_same(const World& world, const std::vector<Description>& all) {
+  for (int rank = 0; rank < std::ssize(all); ++rank) {
+    if (const std::exception_ptr& failure = all[rank].failure) {
+      const std::string place = fmt::format("in {}: ", world.name_of(rank));
+      std::rethrow_exception(rank == 0 ? failure : serialization::with_prefix(place, failure));
     }
-    world.broadcast({verdict});
-  } else {
-    world.send(0, {own});
-    verdict = world.receive(0).text;
-  }
-  if (!verdict.is_null()) {
-    std::rethrow_exception(failure_from(verdict));
+    require_same(all.front().terms, all[rank].terms, world.name_of(rank));
   }
 }
 
-Json options_json(const Options& options) {
-  Json json;
-  visit_plain_options(options, [&](const char* name, const auto& field) { json[name] = field; });
+}  // namespace
+
+void require_agreement(ControlChannel& channel, c10::function_ref<Json()> describe) {
+  Description own;
+  try {
+    own.terms = describe();
+  } catch (...) {
+    own.failure = std::current_exception();
+  }
+  std::exception_ptr refusal;
+  try {
+    require_all_same(channel.world(), channel.gather(own));
+  } catch (...) {
+    refusal = std::current_exception();
+  }
+  if (const std::exception_ptr failure = channel.share(refusal)) {
+    std::rethrow_exception(failure);
+  }
+}
+
+void each_field(Options& options, auto field) {
+  field("stages", options.stages);
+  field("schedule", options.schedule);
+  field("devices", options.devices);
+  field("balance", options.balance);
+  field("microbatches", options.microbatches);
+  field("chunks", options.chunks);
+  field("threads", options.threads);
+  field("seed", options.seed);
+  field("clip_norm", options.clip_norm);
+  field("recompute", options.recompute);
+  field("autocast_bfloat16", options.autocast_bfloat16);
+  field("on_nonfinite", options.on_nonfinite);
+  field("keep_results", options.keep_results);
+  field("max_in_flight", options.max_in_flight);
+  field("online.delay_per_stage", options.online.delay_per_stage);
+  field("online.damping", options.online.damping);
+  field("online.reach", options.online.reach);
+  field("online.ramp", options.online.ramp);
+  field("link", options.link);
+  field("layout", options.layout);
+  field("auto_stages", options.auto_stages);
+  field("memory_limit", options.memory_limit);
+  field("trace", options.trace);
+  field("cuda_graphs", options.cuda_graphs);
+  field("own_kernels", options.own_kernels);
+  field("trace_limit", options.trace_limit);
+  field("replicas", options.replicas);
+  field("auto_replicas", options.auto_replicas);
+  field("keep_outputs", options.keep_outputs);
+  field("max_unlabelled", options.max_unlabelled);
+}
+
+PlainOptions PlainOptions::of(const Options& options) {
+  Json json = write_fields(options);
   json["loss"] = static_cast<bool>(options.loss);
   json["metric"] = static_cast<bool>(options.metric);
   json["parameter_options"] = static_cast<bool>(options.parameter_options);
   json["optimizer"] = name_of(options.optimizer);
   std::visit([&](const auto& rule) { add_settings(rule, json); }, options.optimizer);
-  return json;
+  return {.fields = std::move(json)};
 }
 
-Options with_options_of(const Json& json, Options own) {
-  visit_plain_options(own, [&](const char* name, auto& field) { json.at(name).get_to(field); });
-  if (!json.at("metric").get<bool>()) {
-    own.metric = {};
-  }
+Options PlainOptions::applied_to(Options own) const {
+  each_field(own, [&](const char* name, auto& field) { fields.at(name).get_to(field); });
+  own.loss = fields.at("loss").get<bool>() ? own.loss : Loss();
+  own.metric = fields.at("metric").get<bool>() ? own.metric : Metric();
   return own;
 }
 

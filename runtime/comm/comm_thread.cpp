@@ -16,10 +16,10 @@ constexpr std::chrono::milliseconds kWatchInterval{20};
 }  // namespace
 
 CommThread::CommThread(std::vector<Communicator*> communicators, OnFailure on_failure,
-                       std::chrono::milliseconds patience)
+                       std::chrono::milliseconds timeout)
     : communicators_(std::move(communicators)),
       on_failure_(std::move(on_failure)),
-      patience_(patience),
+      timeout_(timeout),
       thread_([this] { work(); }) {}
 
 CommThread::~CommThread() { orders_.close(); }
@@ -36,7 +36,7 @@ void CommThread::sum(AllReduce& all_reduce, std::vector<Payload> payloads,
                      std::function<void(std::vector<Payload>)> deliver) {
   orders_.push([this, &all_reduce, payloads = std::move(payloads), deliver = std::move(deliver)] {
     std::vector<Payload> sums = all_reduce.sum(payloads);
-    // The patience starts only once every GPU's data is ready.
+    // The timeout starts only once every GPU's data is ready.
     for (const Payload& payload : payloads) {
       follow(payload.ready, payload.ready);
     }
@@ -86,9 +86,8 @@ void CommThread::watch() {
   std::ranges::for_each(communicators_, &Communicator::check);
   if (!under_way_.front().ready->done()) {
     last_progress_ = now;
-  } else if (now - last_progress_ > patience_) {
-    throw Error(
-        fmt::format("it has not arrived {} ms after its data was ready", patience_.count()));
+  } else if (now - last_progress_ > timeout_) {
+    throw Error(fmt::format("it has not arrived {} ms after its data was ready", timeout_.count()));
   }
 }
 

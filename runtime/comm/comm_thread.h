@@ -20,9 +20,9 @@ class CommThread {
  public:
   using OnFailure = std::function<void(std::exception_ptr)>;
 
-  /// A transfer fails if it takes longer than `patience` once its data is ready.
+  /// A transfer fails if it takes longer than `timeout` once its data is ready.
   CommThread(std::vector<Communicator*> communicators, OnFailure on_failure,
-             std::chrono::milliseconds patience = std::chrono::minutes(2));
+             std::chrono::milliseconds timeout = std::chrono::minutes(2));
   /// Drops what has not been issued, and waits for the rest.
   ~CommThread();
   CommThread(const CommThread&) = delete;
@@ -47,7 +47,7 @@ class CommThread {
 
   std::vector<Communicator*> communicators_;
   OnFailure on_failure_;
-  std::chrono::milliseconds patience_;
+  std::chrono::milliseconds timeout_;
   Channel<std::function<void()>> orders_;
   std::deque<Transfer> under_way_;
   Clock::time_point last_progress_;

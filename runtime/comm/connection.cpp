@@ -75,25 +75,25 @@ void Connection::begin_transfer() {
   ++signature_;
 }
 
-std::vector<Message> Connection::exchange(const std::vector<Message>& messages, bool expects) {
+Messages Connection::exchange(const Messages& messages, bool expects) {
   begin_transfer();
-  Packet packet{Json::array()};
   for (const Message& message : messages) {
     open(message.payload, *stream_);
-    packet.text.push_back(enclose(message, packet));
   }
+  const Packet packet = serialize(messages);
   std::optional<Packet> answer;
   stream_->run([&] {
     answer =
         exchange_packets({*host_, gpus_.get(), backend_.memory_of(stream_->device()), &caches_},
                          messages.empty() ? nullptr : &packet, expects);
   });
-  std::vector<Message> received;
-  if (answer) {
-    last_received_ = stream_->record();
-    for (const Json& each : answer->text) {
-      received.emplace_back(enclosed_message(each, *answer)).payload.ready = last_received_;
-    }
+  if (!answer) {
+    return {};
+  }
+  last_received_ = stream_->record();
+  auto received = deserialize<Messages>(*answer);
+  for (Message& message : received) {
+    message.payload.ready = last_received_;
   }
   return received;
 }
@@ -101,16 +101,16 @@ std::vector<Message> Connection::exchange(const std::vector<Message>& messages, 
 Message Connection::all_reduce(Message message) {
   begin_transfer();
   // What the host has to know goes by the host.
-  std::vector<bool>& marks = message.has_gradient;
-  marks.push_back(message.skip == Skip::bad_gradient);
-  marks.push_back(message.skip == Skip::bad_loss);
-  const at::Tensor counts = at::empty({std::ssize(marks)}, at::kInt);
-  std::ranges::copy(marks, counts.mutable_data_ptr<int>());
+  std::vector<bool>& flags = message.has_gradient;
+  flags.push_back(message.skip == Skip::bad_gradient);
+  flags.push_back(message.skip == Skip::bad_loss);
+  const at::Tensor counts = at::empty({std::ssize(flags)}, at::kInt);
+  std::ranges::copy(flags, counts.mutable_data_ptr<int>());
   host_->all_reduce(counts);
-  std::copy_n(counts.const_data_ptr<int>(), marks.size(), marks.begin());
+  std::copy_n(counts.const_data_ptr<int>(), flags.size(), flags.begin());
   for (const Skip reason : {Skip::bad_loss, Skip::bad_gradient}) {
-    message.skip = std::max(message.skip, marks.back() ? reason : Skip::no);
-    marks.pop_back();
+    message.skip = std::max(message.skip, flags.back() ? reason : Skip::no);
+    flags.pop_back();
   }
 
   open(message.payload, *stream_);

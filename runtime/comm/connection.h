@@ -2,9 +2,9 @@
 
 #include <mutex>
 
+#include "runtime/comm/message.h"
 #include "runtime/comm/world.h"
 #include "runtime/device/backend.h"
-#include "runtime/engine/job.h"
 
 namespace millrace {
 
@@ -22,7 +22,7 @@ class Connection {
   Connection& operator=(const Connection&) = delete;
 
   /// Between two processes. Gives what the other sends, if this one `expects` any.
-  std::vector<Message> exchange(const std::vector<Message>& messages, bool expects);
+  Messages exchange(const Messages& messages, bool expects);
   /// Of a message from `Op::reduce`, whose tensors it changes.
   Message all_reduce(Message message);
 

@@ -1,6 +1,7 @@
 #include "runtime/comm/launch.h"
 
 #include <millrace/error.h>
+#include <millrace/system.h>
 
 #include <fmt/format.h>
 #include <unistd.h>
@@ -139,5 +140,9 @@ std::string first_host_of(std::string_view node_list) {
   }
   return host;
 }
+
+int rank() { return find_launch().rank; }
+
+int rank_count() { return find_launch().size; }
 
 }  // namespace millrace

@@ -9,8 +9,6 @@
 #include <numeric>
 #include <utility>
 
-#include "runtime/util/errors.h"
-
 namespace millrace {
 namespace {
 
@@ -18,10 +16,10 @@ using Bytes = std::vector<std::uint8_t>;
 using Blocks = std::vector<at::Tensor>;
 
 /// A receiver has to know a transfer's size, so the first has this one. It holds the length of the
-/// envelope, and as much of that as fits: nearly always all.
+/// header, and as much of that as fits: nearly always all.
 constexpr std::size_t kFirstTransfer = 4096;
-/// Tensors up to this size go into the envelope, and spare a round trip each.
-constexpr std::size_t kLargestEnclosed = 1536;
+/// Tensors up to this size go into the header, and spare a round trip each.
+constexpr std::size_t kLargestInline = 1536;
 constexpr std::int64_t kLargestBlock = 16 << 20;
 
 at::Tensor bytes_of(const at::Tensor& dense) {
@@ -72,7 +70,7 @@ Json describe_and_load(const at::Tensor& tensor, const PeerRoute& route, PacketB
   if (dense.numel() == 0) {
     return json;
   }
-  if (!on_device && dense.nbytes() <= kLargestEnclosed) {
+  if (!on_device && dense.nbytes() <= kLargestInline) {
     const auto* first = static_cast<const std::uint8_t*>(dense.const_data_ptr());
     json.push_back(Json::binary(Bytes(first, first + dense.nbytes())));
   } else {
@@ -82,9 +80,9 @@ Json describe_and_load(const at::Tensor& tensor, const PeerRoute& route, PacketB
 }
 
 /// A tensor on its way in.
-class Arrival {
+class IncomingTensor {
  public:
-  Arrival(const Json& json, const PeerRoute& route, PacketBuffers& buffers) {
+  IncomingTensor(const Json& json, const PeerRoute& route, PacketBuffers& buffers) {
     if (json.is_null()) {
       return;
     }
@@ -97,9 +95,9 @@ class Arrival {
     const std::vector<std::int64_t> distinct = distinct_sizes(sizes_, strides_);
     dense_ = has_gaps_ ? at::empty(distinct, kind) : at::empty_strided(distinct, strides_, kind);
     if (json.size() > 5) {
-      const Bytes& enclosed = json.at(5).get_binary();
-      std::memcpy(dense_.mutable_data_ptr(), enclosed.data(),
-                  std::min(enclosed.size(), dense_.nbytes()));
+      const Bytes& inlined = json.at(5).get_binary();
+      std::memcpy(dense_.mutable_data_ptr(), inlined.data(),
+                  std::min(inlined.size(), dense_.nbytes()));
     } else if (dense_.numel() > 0) {
       buffers.add(dense_, on_device);
     }
@@ -131,14 +129,14 @@ at::Tensor host_bytes(std::size_t size) {
 /// Empty memory for what `cache` expects.
 Blocks room_for(const SizeCache* cache) {
   Blocks room;
-  if (cache != nullptr && cache->holds) {
+  if (cache != nullptr && cache->repeats) {
     std::ranges::transform(cache->sizes, std::back_inserter(room), host_bytes);
   }
   return room;
 }
 
 /// Notes the sizes, and gives whether they were expected.
-bool follows(SizeCache* cache, const Blocks& blocks) {
+bool were_expected(SizeCache* cache, const Blocks& blocks) {
   if (cache == nullptr) {
     return false;
   }
@@ -147,12 +145,12 @@ bool follows(SizeCache* cache, const Blocks& blocks) {
   const bool repeats =
       sizes == cache->sizes && std::reduce(sizes.begin(), sizes.end()) < kLargestBlock;
   cache->sizes = std::move(sizes);
-  return std::exchange(cache->holds, repeats) && repeats;
+  return std::exchange(cache->repeats, repeats) && repeats;
 }
 
 /// Gives the other end's. An empty one is none. The blocks go along with the first transfer.
-Bytes swap_envelopes(ProcessGroup& host, const Bytes& own, bool expects, Blocks sends,
-                     Blocks receives) {
+Bytes exchange_headers(ProcessGroup& host, const Bytes& own, bool expects, Blocks sends,
+                       Blocks receives) {
   using Length = std::uint64_t;
   const auto padded = [](Length length) {
     return std::max(sizeof length + length, kFirstTransfer);
@@ -194,33 +192,33 @@ std::optional<Packet> exchange_packets(const PeerRoute& route, const Packet* pac
   PacketBuffers out;
   Bytes own;
   if (packet != nullptr) {
-    Json envelope = Json::array({packet->text});
+    Json header = Json::array({packet->header});
     for (const at::Tensor& tensor : packet->tensors) {
-      envelope.push_back(describe_and_load(tensor, route, out));
+      header.push_back(describe_and_load(tensor, route, out));
     }
-    own = Json::to_cbor(envelope);
+    own = Json::to_cbor(header);
   }
   SizeCache* const sending =
       route.caches != nullptr && packet != nullptr ? &route.caches->out : nullptr;
   SizeCache* const receiving = route.caches != nullptr && expects ? &route.caches->in : nullptr;
   Blocks early_out = room_for(sending);
-  if (follows(sending, out.by_host)) {
+  if (were_expected(sending, out.by_host)) {
     early_out = std::exchange(out.by_host, {});
   } else {
     // The other end waits for them all the same.
     std::ranges::for_each(early_out, &at::Tensor::zero_);
   }
   const Blocks early_in = room_for(receiving);
-  const Bytes theirs = swap_envelopes(route.host, own, expects, early_out, early_in);
+  const Bytes theirs = exchange_headers(route.host, own, expects, early_out, early_in);
   on_progress();
 
-  Json envelope = expects ? Json::from_cbor(theirs) : Json::array();
+  Json header = expects ? Json::from_cbor(theirs) : Json::array();
   PacketBuffers in;
-  std::vector<Arrival> arrivals;
-  for (std::size_t i = 1; i < envelope.size(); ++i) {
-    arrivals.emplace_back(envelope[i], route, in);
+  std::vector<IncomingTensor> incoming;
+  for (std::size_t i = 1; i < header.size(); ++i) {
+    incoming.emplace_back(header[i], route, in);
   }
-  if (follows(receiving, in.by_host)) {
+  if (were_expected(receiving, in.by_host)) {
     for (std::size_t i = 0; i < early_in.size(); ++i) {
       in.by_host[i].storage().set_data_ptr_noswap(early_in[i].storage().set_data_ptr({}));
     }
@@ -239,54 +237,9 @@ std::optional<Packet> exchange_packets(const PeerRoute& route, const Packet* pac
   if (!expects) {
     return std::nullopt;
   }
-  Packet received{std::move(envelope.at(0))};
-  std::ranges::transform(arrivals, std::back_inserter(received.tensors), &Arrival::unpacked);
+  Packet received{std::move(header.at(0))};
+  std::ranges::transform(incoming, std::back_inserter(received.tensors), &IncomingTensor::unpacked);
   return received;
-}
-
-Json failure_json(const std::exception_ptr& failure) {
-  Json json;
-  json["message"] = message_of(failure);
-  try {
-    std::rethrow_exception(failure);
-  } catch (const StageError& error) {
-    json.update({{"kind", "stage"}, {"stage", error.stage()}, {"layer", error.layer()}});
-  } catch (const NonFiniteLoss& error) {
-    json.update({{"kind", "loss"}, {"step", error.step()}});
-  } catch (const RankLost& error) {
-    json.update({{"kind", "rank"}, {"rank", error.rank()}});
-  } catch (const NonFiniteState&) {
-    json["kind"] = "state";
-  } catch (const DoesNotFit&) {
-    json["kind"] = "memory";
-  } catch (const InvalidArgument&) {
-    json["kind"] = "argument";
-  } catch (...) {
-    json["kind"] = "other";
-  }
-  return json;
-}
-
-std::exception_ptr failure_from(const Json& json) {
-  const std::string message = json.at("message");
-  const std::string kind = json.at("kind");
-  if (kind == "stage") {
-    return std::make_exception_ptr(StageError(message, json.at("stage"), json.at("layer")));
-  }
-  if (kind == "loss") {
-    return std::make_exception_ptr(NonFiniteLoss(message, json.at("step")));
-  }
-  if (kind == "rank") {
-    return std::make_exception_ptr(RankLost(message, json.at("rank")));
-  }
-  if (kind == "state") {
-    return std::make_exception_ptr(NonFiniteState(message));
-  }
-  if (kind == "memory") {
-    return std::make_exception_ptr(DoesNotFit(message));
-  }
-  return kind == "argument" ? std::make_exception_ptr(InvalidArgument(message))
-                            : std::make_exception_ptr(Error(message));
 }
 
 }  // namespace millrace

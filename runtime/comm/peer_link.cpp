@@ -7,7 +7,7 @@ namespace millrace {
 PeerLink::PeerLink(std::unique_ptr<ProcessGroup> group, std::function<void(Packet)> on_packet,
                    std::function<void()> on_end)
     : group_(std::move(group)) {
-  writer_ = start_helper_thread("line out", [this] {
+  writer_ = start_helper_thread("link out", [this] {
     try {
       while (const std::optional<Packet> packet = outgoing_.pop()) {
         exchange_packets({*group_}, &*packet, /*expects=*/false);
@@ -17,7 +17,7 @@ PeerLink::PeerLink(std::unique_ptr<ProcessGroup> group, std::function<void(Packe
     }
   });
   reader_ = start_helper_thread(
-      "line in", [this, on_packet = std::move(on_packet), on_end = std::move(on_end)] {
+      "link in", [this, on_packet = std::move(on_packet), on_end = std::move(on_end)] {
         const auto note_life = [this] { heard_ = true; };
         try {
           while (auto packet = exchange_packets({*group_}, nullptr, /*expects=*/true, note_life)) {

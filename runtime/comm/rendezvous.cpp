@@ -113,8 +113,8 @@ void Rendezvous::call_the_roll() {
 }
 
 void Rendezvous::answer_the_roll() {
-  const auto await = [&](const std::string& key, std::chrono::milliseconds patience) {
-    const Deadline deadline = std::chrono::steady_clock::now() + patience;
+  const auto await = [&](const std::string& key, std::chrono::milliseconds timeout) {
+    const Deadline deadline = std::chrono::steady_clock::now() + timeout;
     while (!store_->check({key})) {
       if (!may_retry(deadline)) {
         throw RankLost(fmt::format("rank 0 did not join within {} s", in_seconds(timeout_)), 0);

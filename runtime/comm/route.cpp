@@ -3,7 +3,7 @@
 #include <ATen/ops/empty_like.h>
 #include <ATen/ops/zeros.h>
 
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 

@@ -1,98 +1,66 @@
 #include "runtime/comm/serialize.h"
 
-namespace millrace {
+#include "runtime/util/errors.h"
+
+namespace millrace::serialization {
 namespace {
 
-/// Each of the `tie` functions lists the fields that travel.
-auto tie_message(auto& message) {
-  return std::tie(message.packing.form, message.packing.places, message.packing.requires_grad,
-                  message.packing.overlapping, message.skip, message.arrow);
-}
-
-auto tie_job(auto& job) {
-  return std::tie(job.kind, job.call.kind, job.call.microbatches, job.call.first_replica_only,
-                  job.call.labelled, job.serial, job.batch, job.index, job.seed, job.step,
-                  job.first_batch, job.lr, job.has_loss, job.wants_result, job.wants_outputs,
-                  job.shares);
-}
-
-auto tie_counters(auto& stats) {
-  return std::tie(stats.pushed, stats.completed, stats.steps, stats.skipped, stats.lr);
-}
-
-auto tie_stage(auto& stage) {
-  return std::tie(stage.busy_seconds, stage.waiting_seconds, stage.replays, stage.graph_obstacle,
-                  stage.captures);
-}
-
-Json write_fields(const auto& fields) {
-  return std::apply([](const auto&... field) { return Json::array({Json(field)...}); }, fields);
-}
-
-void read_fields(const Json& json, const auto& fields) {
-  std::size_t next = 0;
-  std::apply([&](auto&... field) { (json.at(next++).get_to(field), ...); }, fields);
-}
+enum class Kind : std::uint8_t { stage, stage_memory, loss, rank, state, memory, argument, other };
 
 }  // namespace
 
-Packet packet_of_kind(std::string_view kind) { return {{{"kind", kind}}}; }
-
-Json enclose(const Message& message, Packet& packet) {
-  const std::size_t first = packet.tensors.size();
-  std::ranges::copy(message.payload.tensors, std::back_inserter(packet.tensors));
-  return Json::array({write_fields(tie_message(message)), first, packet.tensors.size()});
-}
-
-Message enclosed_message(const Json& json, const Packet& packet) {
-  Message message;
-  read_fields(json.at(0), tie_message(message));
-  for (std::size_t i = json.at(1); i < json.at(2).get<std::size_t>(); ++i) {
-    message.payload.tensors.push_back(packet.tensors.at(i));
+Json write_exception(const std::exception_ptr& exception) {
+  if (!exception) {
+    return {};
   }
-  return message;
-}
-
-Json enclose(const TensorMap& tensors, Packet& packet) {
-  Json places = Json::array();
-  for (const auto& [name, tensor] : tensors) {
-    places.push_back(Json::array({name, packet.tensors.size()}));
-    packet.tensors.push_back(tensor);
+  const std::string message = message_of(exception);
+  try {
+    std::rethrow_exception(exception);
+  } catch (const StageError& error) {
+    const Kind kind = is_any_of<OutOfMemory>(exception) ? Kind::stage_memory : Kind::stage;
+    return {kind, message, error.stage(), error.layer()};
+  } catch (const NonFiniteLoss& error) {
+    return {Kind::loss, message, error.step()};
+  } catch (const RankLost& error) {
+    return {Kind::rank, message, error.rank()};
+  } catch (const NonFiniteState&) {
+    return {Kind::state, message};
+  } catch (...) {
+    const Kind kind = is_any_of<InvalidArgument>(exception) ? Kind::argument : Kind::other;
+    return {is_out_of_memory(exception) ? Kind::memory : kind, message};
   }
-  return places;
 }
 
-TensorMap enclosed_tensors(const Json& json, const Packet& packet) {
-  TensorMap tensors;
-  for (const Json& place : json) {
-    tensors.emplace(place.at(0), packet.tensors.at(place.at(1)));
+std::exception_ptr read_exception(const Json& json) {
+  if (json.is_null()) {
+    return nullptr;
   }
-  return tensors;
-}
-
-Json job_json(const Job& job) { return write_fields(tie_job(job)); }
-
-std::shared_ptr<Job> job_from(const Json& json) {
-  auto job = std::make_shared<Job>();
-  read_fields(json, tie_job(*job));
-  return job;
-}
-
-Json stats_json(const Stats& stats) {
-  Json json = Json::array({write_fields(tie_counters(stats))});
-  for (const StageStats& stage : stats.stages) {
-    json.push_back(write_fields(tie_stage(stage)));
+  const std::string message = json.at(1);
+  switch (json.at(0).get<Kind>()) {
+    case Kind::stage:
+      return std::make_exception_ptr(StageError(message, json.at(2), json.at(3)));
+    case Kind::stage_memory:
+      return std::make_exception_ptr(OutOfMemory(message, json.at(2), json.at(3)));
+    case Kind::loss:
+      return std::make_exception_ptr(NonFiniteLoss(message, json.at(2)));
+    case Kind::rank:
+      return std::make_exception_ptr(RankLost(message, json.at(2)));
+    case Kind::state:
+      return std::make_exception_ptr(NonFiniteState(message));
+    case Kind::memory:
+      return std::make_exception_ptr(DoesNotFit(message));
+    case Kind::argument:
+      return std::make_exception_ptr(InvalidArgument(message));
+    case Kind::other:
+      break;
   }
-  return json;
+  return std::make_exception_ptr(Error(message));
 }
 
-Stats stats_from(const Json& json) {
-  Stats stats;
-  read_fields(json.at(0), tie_counters(stats));
-  for (std::size_t i = 1; i < json.size(); ++i) {
-    read_fields(json[i], tie_stage(stats.stages.emplace_back()));
-  }
-  return stats;
+std::exception_ptr with_prefix(const std::string& prefix, const std::exception_ptr& exception) {
+  Json json = write_exception(exception);
+  json[1] = prefix + message_of(exception);
+  return read_exception(json);
 }
 
-}  // namespace millrace
+}  // namespace millrace::serialization

@@ -6,7 +6,7 @@
 #include <algorithm>
 
 #include "runtime/comm/address.h"
-#include "runtime/device/backend.h"
+#include "runtime/comm/control_channel.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/device/threads.h"
 #include "runtime/util/errors.h"
@@ -17,18 +17,17 @@ namespace {
 using std::chrono::milliseconds;
 
 // The topics of the world's own packets.
-constexpr World::Topic kHeartbeat = -1;
-constexpr World::Topic kLoss = -2;
-constexpr World::Topic kFarewell = -3;
+constexpr int kHeartbeat = -1;
+constexpr int kLoss = -2;
+constexpr int kFarewell = -3;
 
 /// How long a rank that leaves waits for the others to have heard it.
-constexpr milliseconds kFarewellPatience{2000};
+constexpr milliseconds kFarewellTimeout{2000};
 
-Json own_info_json() {
-  SystemInfo info;
-  system_backend().describe(info);
-  return {{"host", host_name()}, {"cores", allowed_cores()}, {"cpu_threads", usable_cpu_threads()},
-          {"gpus", info.gpus},   {"pid", ::getpid()},        {"version", MILLRACE_VERSION}};
+RankInfo own_info() {
+  const SystemInfo system = system_info();
+  return {host_name(), allowed_cores(), system.cpu_threads,
+          system.gpus, ::getpid(),      system.version};
 }
 
 }  // namespace
@@ -37,7 +36,7 @@ World::World(const Launch& launch, milliseconds timeout)
     : launch_(launch), timeout_(timeout), rendezvous_(launch, timeout), gloo_(launch) {
   try {
     for (int peer = leads() ? 1 : 0; peer < (leads() ? size() : 1); ++peer) {
-      keep_in_touch(peer);
+      watch(peer);
       if (!heart_.joinable()) {
         heart_ = start_helper_thread("heartbeat", [this] { beat(); });
       }
@@ -52,26 +51,16 @@ World::World(const Launch& launch, milliseconds timeout)
 World::~World() { leave(); }
 
 void World::share_rank_infos() {
-  Json members = Json::array({own_info_json()});
-  if (leads()) {
-    for (int peer = 1; peer < size(); ++peer) {
-      members.push_back(receive(peer).text);
+  ControlChannel channel(*this);
+  const RankInfos infos = channel.share(channel.gather(own_info()));
+  for (int rank = 1; rank < size(); ++rank) {
+    if (infos[rank].version != infos.front().version) {
+      throw InvalidArgument(fmt::format(R"(rank {} has millrace "{}", but rank 0 has "{}")", rank,
+                                        infos[rank].version, infos.front().version));
     }
-    broadcast({members});
-  } else {
-    send(0, {members.front()});
-    members = receive(0).text;
   }
   const std::lock_guard lock(mutex_);
-  for (const Json& member : members) {
-    if (member.at("version") != members.front().at("version")) {
-      throw InvalidArgument(fmt::format("rank {} has millrace {}, but rank 0 has {}",
-                                        rank_infos_.size(), member.at("version").dump(),
-                                        members.front().at("version").dump()));
-    }
-    rank_infos_.push_back({member.at("host"), member.at("cores"), member.at("cpu_threads"),
-                           member.at("gpus"), member.at("pid")});
-  }
+  rank_infos_ = infos;
 }
 
 std::string World::name_of(int rank) const {
@@ -87,42 +76,25 @@ std::exception_ptr World::failure() const {
 }
 
 void World::send(int rank, Packet packet, Topic topic) {
-  packet.text = Json::array({topic, std::move(packet.text)});
+  packet.header = Json::array({topic, std::move(packet.header)});
   const std::lock_guard lock(mutex_);
-  if (const Peer& peer = peers_.at(rank); peer.line && !peer.has_left) {
-    peer.line->send(std::move(packet));
+  if (const Peer& peer = peers_.at(rank); peer.link && !peer.has_left) {
+    peer.link->send(std::move(packet));
   }
 }
 
-void World::broadcast(const Packet& packet, Topic topic) {
-  for (int peer = 1; peer < size(); ++peer) {
-    send(peer, packet, topic);
-  }
-}
-
-Packet World::receive(int rank) {
-  std::unique_lock lock(mutex_);
-  Peer& peer = peers_.at(rank);
-  changed_.wait(lock, [&] { return failure_ || peer.has_left || !peer.mail.empty(); });
-  if (peer.mail.empty()) {
-    std::rethrow_exception(failure_ ? failure_ : departure_of(rank));
-  }
-  Packet packet = std::move(peer.mail.front());
-  peer.mail.pop_front();
-  return packet;
-}
-
-World::Topic World::new_topic() {
-  const std::lock_guard lock(mutex_);
-  return ++last_topic_;
-}
-
-void World::listen(Topic topic, Listener listener) {
+void World::listen(Topic& topic, const Listener& listener) {
   const std::lock_guard lock(listeners_mutex_);
-  if (const std::exception_ptr earlier = failure()) {
-    listener.on_failure(earlier);
+  topic = ++last_topic_;
+  listeners_[topic] = listener;
+  if (auto early = early_packets_.extract(topic)) {
+    for (auto& [rank, packet] : early.mapped()) {
+      listener.on_packet(rank, std::move(packet));
+    }
   }
-  listeners_[topic] = std::move(listener);
+  if (first_bad_news_) {
+    listener.on_failure(first_bad_news_);
+  }
 }
 
 void World::stop_listening(Topic topic) {
@@ -147,33 +119,31 @@ std::unique_ptr<ProcessGroup> World::connect(const std::string& name,
   }
 }
 
-void World::keep_in_touch(int peer) {
+void World::watch(int peer) {
   if (const std::lock_guard lock(mutex_); peers_.contains(peer)) {
     return;
   }
   std::unique_ptr<ProcessGroup> group =
-      connect("line", {std::min(rank(), peer), std::max(rank(), peer)});
+      connect("link", {std::min(rank(), peer), std::max(rank(), peer)});
   const std::lock_guard lock(mutex_);
-  peers_[peer].line = std::make_unique<PeerLink>(
+  peers_[peer].link = std::make_unique<PeerLink>(
       std::move(group), [this, peer](Packet packet) { take(peer, std::move(packet)); },
       [this, peer] { lose(peer, "has ended, or its connection has broken"); });
 }
 
 void World::take(int rank, Packet packet) {
-  const Topic topic = packet.text.at(0);
-  packet.text = Json(std::move(packet.text.at(1)));
-  if (topic == kNoTopic) {
-    const std::lock_guard lock(mutex_);
-    peers_.at(rank).mail.push_back(std::move(packet));
-    changed_.notify_all();
-  } else if (topic == kLoss) {
-    fail(failure_from(packet.text));
+  const Topic topic = packet.header.at(0);
+  packet.header = Json(std::move(packet.header.at(1)));
+  if (topic == kLoss) {
+    fail(deserialize<std::exception_ptr>(packet));
   } else if (topic == kFarewell) {
     take_farewell(rank);
   } else if (topic != kHeartbeat) {
     const std::lock_guard lock(listeners_mutex_);
     if (const auto found = listeners_.find(topic); found != listeners_.end()) {
       found->second.on_packet(rank, std::move(packet));
+    } else if (topic > last_topic_) {
+      early_packets_[topic].emplace_back(rank, std::move(packet));
     }
   }
 }
@@ -189,12 +159,8 @@ void World::take_farewell(int rank) {
       return;
     }
   }
-  tell_listeners(departure_of(rank));
-}
-
-std::exception_ptr World::departure_of(int rank) const {
-  return std::make_exception_ptr(
-      RankLost(name_of(rank) + " has ended while it was still needed", rank));
+  tell_listeners(std::make_exception_ptr(
+      RankLost(name_of(rank) + " has ended while it was still needed", rank)));
 }
 
 void World::lose(int rank, std::string_view how) {
@@ -221,7 +187,7 @@ void World::fail(const std::exception_ptr& failure) {
     }
     failure_ = failure;
     for (const auto& [rank, peer] : peers_) {
-      send(rank, {failure_json(failure)}, kLoss);
+      send(rank, serialize(failure), kLoss);
     }
     changed_.notify_all();
   }
@@ -230,6 +196,7 @@ void World::fail(const std::exception_ptr& failure) {
 
 void World::tell_listeners(const std::exception_ptr& failure) {
   const std::lock_guard lock(listeners_mutex_);
+  first_bad_news_ = first_bad_news_ ? first_bad_news_ : failure;
   for (const auto& [topic, listener] : listeners_) {
     listener.on_failure(failure);
   }
@@ -238,22 +205,23 @@ void World::tell_listeners(const std::exception_ptr& failure) {
 void World::beat() {
   const milliseconds interval = std::clamp(timeout_ / 20, milliseconds(1), milliseconds(1000));
   // A rank is given up early enough for all to have ended by the timeout.
-  const milliseconds patience = timeout_ - std::min(timeout_ / 4, milliseconds(10'000));
+  const milliseconds longest_silence = timeout_ - std::min(timeout_ / 4, milliseconds(10'000));
   std::unique_lock lock(mutex_);
   while (!changed_.wait_for(lock, interval, [this] { return is_leaving_; })) {
     std::optional<int> silent;
     for (auto& [rank, peer] : peers_) {
       send(rank, {}, kHeartbeat);
       // Counted in beats and not by the clock, so that a job can be suspended as a whole.
-      peer.silence = peer.line->take_sign_of_life() ? milliseconds() : peer.silence + interval;
-      if (!silent && !peer.has_left && peer.silence >= patience) {
+      peer.silence = peer.link->take_sign_of_life() ? milliseconds() : peer.silence + interval;
+      if (!silent && !peer.has_left && peer.silence >= longest_silence) {
         silent = rank;
       }
     }
     if (silent) {
       lock.unlock();
-      lose(*silent, fmt::format("is frozen or cut off: {} has heard nothing from it for {:.3g} s",
-                                name_of(rank()), std::chrono::duration<double>(patience).count()));
+      lose(*silent,
+           fmt::format("is frozen or cut off: {} has heard nothing from it for {:.3g} s",
+                       name_of(rank()), std::chrono::duration<double>(longest_silence).count()));
       lock.lock();
     }
   }
@@ -262,7 +230,7 @@ void World::beat() {
 std::exception_ptr World::give_up(const std::exception_ptr& cause) {
   {
     std::unique_lock lock(mutex_);
-    changed_.wait_for(lock, kFarewellPatience, [this] { return failure_ != nullptr; });
+    changed_.wait_for(lock, kFarewellTimeout, [this] { return failure_ != nullptr; });
   }
   fail(std::make_exception_ptr(
       RankLost(fmt::format("{} has failed: {}", name_of(rank()), message_of(cause)), rank())));
@@ -270,7 +238,7 @@ std::exception_ptr World::give_up(const std::exception_ptr& cause) {
 }
 
 void World::leave() {
-  std::vector<std::unique_ptr<PeerLink>> lines;
+  std::vector<std::unique_ptr<PeerLink>> links;
   {
     std::unique_lock lock(mutex_);
     if (std::exchange(is_leaving_, true)) {
@@ -281,11 +249,11 @@ void World::leave() {
       send(rank, {}, kFarewell);
     }
     // Gloo resets a connection that it closes, which would drop what is still on its way.
-    changed_.wait_for(lock, failure_ ? kFarewellPatience / 8 : kFarewellPatience, [this] {
+    changed_.wait_for(lock, failure_ ? kFarewellTimeout / 8 : kFarewellTimeout, [this] {
       return std::ranges::all_of(peers_, [](const auto& peer) { return peer.second.has_left; });
     });
     for (auto& [rank, peer] : peers_) {
-      lines.push_back(std::move(peer.line));
+      links.push_back(std::move(peer.link));
     }
   }
   heart_ = {};

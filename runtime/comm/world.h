@@ -4,36 +4,46 @@
 
 #include <chrono>
 #include <condition_variable>
-#include <deque>
 #include <functional>
 #include <map>
 #include <mutex>
 
 #include "runtime/comm/gloo.h"
 #include "runtime/comm/peer_link.h"
-#include "runtime/comm/rank_info.h"
 #include "runtime/comm/rendezvous.h"
+#include "runtime/device/backend.h"
 
 namespace millrace {
 
-/// The processes of a job. Rank 0 has a line to each other one, and heartbeats on those tell a
-/// lost rank from an idle one. The first loss reaches everyone, as RankLost, and is for good.
+/// What one process has to work with.
+struct RankInfo {
+  std::string host{};
+  /// Equal for processes that may run on the same cores of their host.
+  std::string cores{};
+  int cpu_threads = 1;
+  int gpus = 0;
+  int pid = 0;
+  std::string version{};
+
+  [[nodiscard]] bool shares_cores_with(const RankInfo& other) const {
+    return host == other.host && cores == other.cores;
+  }
+
+  friend auto fields_of(RankInfo& self) {
+    return std::tie(self.host, self.cores, self.cpu_threads, self.gpus, self.pid, self.version);
+  }
+};
+
+/// By rank.
+using RankInfos = std::vector<RankInfo>;
+
+/// The processes of a job. Rank 0 has a link to each other one, and heartbeats on those links tell
+/// a lost rank from an idle one. The first loss reaches every rank as RankLost, and is final.
 ///
-/// Any thread may call it.
+/// Any thread may call it. To send something, open a ControlChannel.
 class World {
  public:
-  /// Packets with a topic go to whoever listens to it, and are dropped if nobody does.
-  using Topic = int;
-  static constexpr Topic kNoTopic = 0;
-
-  /// Its functions are called one at a time, on a line's thread, and must not wait or throw.
-  struct Listener {
-    std::function<void(int rank, Packet)> on_packet{};
-    /// A rank was lost, or has left.
-    std::function<void(std::exception_ptr)> on_failure{};
-  };
-
-  /// Returns when all ranks have come.
+  /// Returns when all ranks have joined.
   World(const Launch& launch, std::chrono::milliseconds timeout);
   ~World();
   World(const World&) = delete;
@@ -43,22 +53,12 @@ class World {
   [[nodiscard]] int size() const { return launch_.size; }
   [[nodiscard]] bool leads() const { return rank() == 0; }
   [[nodiscard]] const RankInfos& rank_infos() const { return rank_infos_; }
+
   /// "rank 1 (on its host)".
   [[nodiscard]] std::string name_of(int rank) const;
+
   /// Null until a rank is lost.
   [[nodiscard]] std::exception_ptr failure() const;
-
-  // Between rank 0 and another. Sending never waits or throws.
-  void send(int rank, Packet packet, Topic topic = kNoTopic);
-  void broadcast(const Packet& packet, Topic topic = kNoTopic);
-  /// The next one without a topic. Throws RankLost if there will be none.
-  Packet receive(int rank);
-
-  /// All ranks get the same one, if they ask in the same order.
-  Topic new_topic();
-  void listen(Topic topic, Listener listener);
-  /// Returns when the listener is no longer being called.
-  void stop_listening(Topic topic);
 
   // All of `ranks` make these calls, in the same order.
   [[nodiscard]] GroupOptions group_options(const std::string& name,
@@ -67,21 +67,40 @@ class World {
   }
   std::unique_ptr<ProcessGroup> connect(const std::string& name, const std::vector<int>& ranks);
   /// Adds heartbeats between two ranks, whose link may fail while both still reach rank 0.
-  void keep_in_touch(int peer);
+  void watch(int peer);
 
-  /// For a failure that leaves this rank out of step. Gives the loss that explains it, if one shows
-  /// within a moment; otherwise this rank is the lost one.
+  /// Ends the job, after a failure that leaves this rank out of step. If the loss of another rank
+  /// shows within a moment and so explains it, this returns that loss; otherwise its own.
   std::exception_ptr give_up(const std::exception_ptr& cause);
+
   /// Delivers what has been sent, and tells the others that this is no loss. No call may follow.
   void leave();
 
  private:
+  friend class ControlChannel;
+
+  /// The number of a ControlChannel. All ranks count alike, since they open theirs in one order.
+  using Topic = int;
+
+  /// Its functions are called one at a time, on a link's thread, and must not wait or throw.
+  struct Listener {
+    std::function<void(int rank, Packet)> on_packet{};
+    /// A rank was lost, or has left.
+    std::function<void(std::exception_ptr)> on_failure{};
+  };
+
   struct Peer {
-    std::deque<Packet> mail{};
     bool has_left = false;
     std::chrono::milliseconds silence{};
-    std::unique_ptr<PeerLink> line{};
+    std::unique_ptr<PeerLink> link{};
   };
+
+  /// Sets `topic` to the next one, and then gives the listener what has come for that so far.
+  void listen(Topic& topic, const Listener& listener);
+  /// Returns when the listener is no longer being called. Later packets are dropped.
+  void stop_listening(Topic topic);
+  /// Between rank 0 and another. Never waits or throws.
+  void send(int rank, Packet packet, Topic topic);
 
   void share_rank_infos();
   void take(int rank, Packet packet);
@@ -90,22 +109,25 @@ class World {
   void fail(const std::exception_ptr& failure);
   void tell_listeners(const std::exception_ptr& failure);
   void beat();
-  [[nodiscard]] std::exception_ptr departure_of(int rank) const;
 
   const Launch launch_;
   const std::chrono::milliseconds timeout_;
   const Rendezvous rendezvous_;
   const Gloo gloo_;
 
-  /// Held while one is called.
+  /// Guards the next four, and is held while a listener is called.
   std::mutex listeners_mutex_;
   std::map<Topic, Listener> listeners_;
+  Topic last_topic_ = 0;
+  /// Packets for topics that this rank has yet to open, with their senders.
+  std::map<Topic, std::vector<std::pair<int, Packet>>> early_packets_;
+  /// The first thing that listeners were told of, which later ones must hear too.
+  std::exception_ptr first_bad_news_;
 
-  /// Guards all below. The list of ranks never changes once the constructor has returned.
+  /// Guards all below. The rank infos never change once the constructor has returned.
   mutable std::recursive_mutex mutex_;
   std::condition_variable_any changed_;
   RankInfos rank_infos_;
-  Topic last_topic_ = kNoTopic;
   std::exception_ptr failure_;
   bool is_leaving_ = false;
   std::map<int, Peer> peers_;
@@ -114,6 +136,19 @@ class World {
 
 /// The job that this process is part of, joined at the first call; null if there is none, or the
 /// options say `alone`. Throws InvalidArgument for the launcher's variables, or RankLost.
+///
+/// Only the public API's functions and the programs' `main` call it. They pass the result down.
 World* world_of(const Options& options);
+
+/// The devices and the processes to run on.
+struct Cluster {
+  // NOLINTNEXTLINE(google-explicit-constructor): a back end alone is a cluster of one process.
+  Cluster(Backend& its_backend, World* its_world = nullptr)
+      : backend(its_backend), world(its_world) {}
+
+  Backend& backend;
+  /// Null for one process.
+  World* world;
+};
 
 }  // namespace millrace

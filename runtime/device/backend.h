@@ -1,5 +1,6 @@
 #pragma once
 
+#include <millrace/error.h>
 #include <millrace/system.h>
 
 #include <ATen/core/Generator.h>
@@ -47,6 +48,11 @@ class Graph {
 
   /// Issues it on the calling thread's stream.
   virtual void replay() = 0;
+};
+
+/// A failed capture that could not even be ended. libtorch's allocators are then unusable.
+struct FatalCaptureError : Error {
+  using Error::Error;
 };
 
 /// Work on one device, done in the order in which it was issued.

@@ -2,7 +2,6 @@
 
 #include <torch/version.h>
 
-#include "runtime/comm/launch.h"
 #include "runtime/device/backend.h"
 #include "runtime/device/cpu_quota.h"
 
@@ -14,9 +13,5 @@ SystemInfo system_info() {
   system_backend().describe(info);
   return info;
 }
-
-int rank() { return find_launch().rank; }
-
-int rank_count() { return find_launch().size; }
 
 }  // namespace millrace

@@ -8,7 +8,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 
 // A checkpoint's folder; docs/checkpoints.md has the format. One process may write to it at a time.
 

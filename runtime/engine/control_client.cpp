@@ -2,9 +2,6 @@
 
 #include <algorithm>
 
-#include "runtime/comm/serialize.h"
-#include "runtime/model/placement.h"
-
 namespace millrace {
 namespace {
 
@@ -27,36 +24,20 @@ ControlClient::ControlClient(const PipelineSpec& spec, ControlChannel& channel,
       }
     }
   }
-  channel.offer_packets_to([this, &merger](int rank, Packet& packet) {
-    const Json& kind = packet.text.at("kind");
-    if (kind == "result") {
-      merger.add(packet.text.at("job"), packet.text.at("replica"), std::move(packet.tensors));
-    } else if (kind == "following") {
-      const std::lock_guard lock(mutex_);
-      following_.insert(rank);
-    }
-    return kind != "answer";
+  channel.on<commands::ResultPart>([&merger](int /*rank*/, commands::ResultPart part) {
+    merger.add(part.job, part.replica, std::move(part.tensors));
   });
-}
-
-ControlClient::~ControlClient() { channel_.end(); }
-
-std::vector<Packet> ControlClient::ask(c10::function_ref<Packet(int rank)> packet_for) {
-  for (int rank = 1; rank < std::ssize(names_); ++rank) {
-    channel_.send(rank, packet_for(rank));
-  }
-  std::vector<Packet> answers;
-  for (int rank = 1; rank < std::ssize(names_); ++rank) {
-    answers.push_back(channel_.receive(rank).value());
-  }
-  return answers;
+  channel.on<commands::Following>([this](int rank, commands::Following /*message*/) {
+    const std::lock_guard lock(mutex_);
+    following_.insert(rank);
+  });
 }
 
 bool ControlClient::is_needed(const std::string& name) const {
   return std::ranges::any_of(names_, [&](const auto& names) { return names.contains(name); });
 }
 
-void ControlClient::take_net() {
+void ControlClient::take_model() {
   TensorMap changed;
   const auto compare = [&](const NamedTensor& named, bool may_differ_anyway) {
     const auto& [name, tensor] = named;
@@ -77,68 +58,43 @@ void ControlClient::take_net() {
     }
   }
   const std::vector<bool> modes = Modes(spec_.layers).flags();
-  ask([&](int rank) {
+  ask<commands::Done>([&](int rank) {
     TensorMap own = changed;
     std::erase_if(own, [&](const auto& named) { return !names_[rank].contains(named.first); });
-    Packet packet = packet_of_kind("take");
-    packet.text["weights"] = enclose(own, packet);
-    packet.text["trainable"] = trainable;
-    packet.text["modes"] = modes;
-    return packet;
+    return commands::TakeModel{own, trainable, modes};
   });
 }
 
 void ControlClient::start(const Job& job, const std::vector<DeviceBatch>& microbatches) {
   const Placement& placement = spec_.placement;
-  Packet common = packet_of_kind("job");
-  common.text["job"] = job_json(job);
-  common.text["inputs"] = common.text["targets"] = Json::array();
-  std::vector<Packet> packets(names_.size(), common);
+  std::vector<commands::StartJob> by_rank(names_.size(), {.job = job});
   for (int replica = 0; replica < placement.replicas; ++replica) {
-    const ReplicaProgram& replica_program = job.step_program->replica_programs[replica];
-    Packet& first = packets[placement.ranks[placement.worker_of(replica, 0)]];
-    Packet& last = packets[placement.ranks[placement.worker_of(replica, placement.stages() - 1)]];
-    for (int i = replica_program.first; i < replica_program.first + replica_program.count; ++i) {
-      first.text["inputs"].push_back({i, replica, enclose(microbatches[i].input, first)});
-      last.text["targets"].push_back({i, replica, enclose(microbatches[i].target, last)});
+    const ReplicaProgram& program = job.step_program->replica_programs[replica];
+    const int first = placement.ranks[placement.worker_of(replica, 0)];
+    const int last = placement.ranks[placement.worker_of(replica, placement.stages() - 1)];
+    for (int i = program.first; i < program.first + program.count; ++i) {
+      by_rank[first].inputs[i] = microbatches[i].input;
+      by_rank[last].targets[i] = microbatches[i].target;
     }
   }
-  for (int rank = 1; rank < std::ssize(packets); ++rank) {
-    channel_.send(rank, std::move(packets[rank]));
+  for (int rank = 1; rank < std::ssize(by_rank); ++rank) {
+    channel_.send(rank, by_rank[rank]);
   }
 }
 
-void ControlClient::settle(bool give_net_back, const Stats& counters, Trace* trace) {
-  const std::vector<Packet> answers = ask([&](int /*rank*/) {
-    Packet packet = packet_of_kind(give_net_back ? "give back" : "settle");
-    packet.text["counters"] = stats_json(counters);
-    return packet;
-  });
-  const Placement& placement = spec_.placement;
-  for (int rank = 1; rank < std::ssize(names_); ++rank) {
-    const Json& answer = answers[rank - 1].text;
-    if (trace != nullptr) {
-      trace->merge(rank, answer.at("trace").get<std::string>());
-    }
-    const Stats stats = stats_from(answer.at("stats"));
-    const std::lock_guard lock(mutex_);
-    for (int stage = 0; stage < placement.stages(); ++stage) {
-      if (placement.ranks[stage] == rank) {
-        times_[stage] = stats.stages.at(stage);
-      }
+void ControlClient::settle(bool gives_model_back, const Stats& counters, Trace* trace) {
+  const std::vector<commands::Settled> answers = ask<commands::Settled>(
+      [&](int /*rank*/) { return commands::Settle{gives_model_back, counters}; });
+  for (int rank = 1; trace != nullptr && rank < std::ssize(names_); ++rank) {
+    trace->merge(rank, answers[rank - 1].trace);
+  }
+  const std::lock_guard lock(mutex_);
+  for (int stage = 0; stage < spec_.placement.stages(); ++stage) {
+    if (const int rank = spec_.placement.ranks[stage]; rank > 0) {
+      stage_stats_[stage] = answers[rank - 1].stats.stages.at(stage);
     }
   }
 }
-
-TensorMap ControlClient::gather(std::string_view kind) {
-  TensorMap all;
-  for (const Packet& answer : ask([&](int /*rank*/) { return packet_of_kind(kind); })) {
-    all.merge(enclosed_tensors(answer.text.at("tensors"), answer));
-  }
-  return all;
-}
-
-TensorMap ControlClient::copy_weights() { return gather("weights"); }
 
 void ControlClient::remember(const TensorMap& weights) {
   for (const auto& [name, tensor] : weights) {
@@ -148,10 +104,8 @@ void ControlClient::remember(const TensorMap& weights) {
   }
 }
 
-void ControlClient::export_optimizer(TensorMap& into) { into.merge(gather("export optimizer")); }
-
 void ControlClient::import_optimizer(const TensorMap& saved) {
-  ask([&](int rank) {
+  ask<commands::Done>([&](int rank) {
     TensorMap own;
     for (const std::string& name : names_[rank]) {
       for (auto each = saved.lower_bound(name + ".");
@@ -159,30 +113,23 @@ void ControlClient::import_optimizer(const TensorMap& saved) {
         own.insert(*each);
       }
     }
-    Packet packet = packet_of_kind("import optimizer");
-    packet.text["tensors"] = enclose(own, packet);
-    return packet;
+    return commands::ImportOptimizer{own};
   });
 }
 
-void ControlClient::conclude(std::string_view call, const Json& outcome,
-                             const std::exception_ptr& failure) {
+void ControlClient::send_return(const commands::Return& message) {
   const std::lock_guard lock(mutex_);
   for (int rank = 1; rank < channel_.world().size(); ++rank) {
     if (!following_.contains(rank)) {
-      Packet packet = packet_of_kind("conclusion");
-      packet.text["call"] = call;
-      packet.text["outcome"] = outcome;
-      packet.text["failure"] = failure ? failure_json(failure) : Json();
-      channel_.send(rank, std::move(packet));
+      channel_.send(rank, message);
     }
   }
 }
 
-void ControlClient::add_times(std::vector<StageStats>& stages) const {
+void ControlClient::add_stage_stats(std::vector<StageStats>& stages) const {
   const std::lock_guard lock(mutex_);
-  for (const auto& [stage, times] : times_) {
-    stages[stage] = times;
+  for (const auto& [stage, stats] : stage_stats_) {
+    stages[stage] = stats;
   }
 }
 

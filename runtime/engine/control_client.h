@@ -2,64 +2,85 @@
 
 #include <mutex>
 #include <set>
-#include <string_view>
 
-#include "runtime/comm/control_channel.h"
+#include "runtime/engine/commands.h"
 #include "runtime/engine/result_merger.h"
 #include "runtime/engine/worker_group.h"
 
 namespace millrace {
 
-/// The other ranks' worker groups, as rank 0 sees them. Each call is an order that a ControlServer
-/// carries out. Those that wait for the answers throw the pipeline's failure. Calls must take
-/// turns, but for `conclude` and `add_times`.
+/// Rank 0's handle on the worker groups of the other ranks. Each call sends a command, which their
+/// ControlServers carry out. A call that waits for answers throws the pipeline's failure, if there
+/// is one. Only one thread at a time may call it, except for `send_return` and `add_stage_stats`.
 class ControlClient {
  public:
-  /// Their results go to `merger`.
+  /// The other ranks' results go to `merger`.
   ControlClient(const PipelineSpec& spec, ControlChannel& channel, ResultMerger& merger);
-  ~ControlClient();
+  ~ControlClient() { channel_.close(); }
   ControlClient(const ControlClient&) = delete;
   ControlClient& operator=(const ControlClient&) = delete;
 
-  /// They take their layers over, as those are in rank 0's network now. Only what differs from
-  /// their own is sent.
-  void take_net();
-  /// Does not wait. Those micro-batches that are for another process are on the host.
-  void start(const Job& job, const std::vector<DeviceBatch>& microbatches);
-  /// `trace`, unless it is null, gets what is new in theirs.
-  void settle(bool give_net_back, const Stats& counters, Trace* trace);
+  /// Has the ranks take their layers over, as those are in rank 0's model now. Only the tensors
+  /// that have changed are sent.
+  void take_model();
 
-  // They must have settled.
-  /// Of the first replica.
-  TensorMap copy_weights();
-  /// Tells it that they have these numbers.
-  void remember(const TensorMap& weights);
-  void export_optimizer(TensorMap& into);
+  /// Does not wait. The micro-batches for other processes must be on the host.
+  void start(const Job& job, const std::vector<DeviceBatch>& microbatches);
+
+  /// Waits until the ranks are idle. `trace`, unless it is null, gets what is new in their traces.
+  void settle(bool gives_model_back, const Stats& counters, Trace* trace);
+
+  // The next three need ranks that have settled. The first two read the first replica.
+  TensorMap copy_weights() { return gather(commands::CopyWeights()); }
+  void export_optimizer(TensorMap& into) { into.merge(gather(commands::ExportOptimizer())); }
   void import_optimizer(const TensorMap& saved);
 
-  /// Ends the call of that name on the other ranks, with this outcome or failure.
-  void conclude(std::string_view call, const Json& outcome,
-                const std::exception_ptr& failure = nullptr);
-  /// Fills in their stages, as they were when they last settled.
-  void add_times(std::vector<StageStats>& stages) const;
+  /// Records that the other ranks hold these weights, so that they are not sent again.
+  void remember(const TensorMap& weights);
+
+  void send_return(const commands::Return& message);
+
+  /// Fills in the other ranks' stages, as they were when they last settled.
+  void add_stage_stats(std::vector<StageStats>& stages) const;
 
  private:
-  /// Sends each rank that has a stage its packet, and gives their answers, from rank 1 on.
-  std::vector<Packet> ask(c10::function_ref<Packet(int rank)> packet_for);
-  TensorMap gather(std::string_view kind);
+  /// Sends `command_for(rank)` to each rank that has a stage, and returns the answers from rank 1
+  /// on.
+  template <class Answer>
+  std::vector<Answer> ask(const auto& command_for) {
+    for (int rank = 1; rank < std::ssize(names_); ++rank) {
+      channel_.send(rank, command_for(rank));
+    }
+    std::vector<Answer> answers;
+    for (int rank = 1; rank < std::ssize(names_); ++rank) {
+      answers.push_back(channel_.receive<Answer>(rank));
+    }
+    channel_.throw_if_failed();
+    return answers;
+  }
+
+  template <class Command>
+  TensorMap gather(const Command& command) {
+    TensorMap all;
+    for (TensorMap& part : ask<TensorMap>([&](int /*rank*/) { return command; })) {
+      all.merge(part);
+    }
+    return all;
+  }
+
   [[nodiscard]] bool is_needed(const std::string& name) const;
 
   const PipelineSpec& spec_;
   ControlChannel& channel_;
   /// By rank: the names of its layers' parameters and buffers.
   std::vector<std::set<std::string>> names_;
+  /// Copies of the tensors that the other ranks hold.
   TensorMap known_;
 
   /// Guards all below.
   mutable std::mutex mutex_;
-  /// Ranks that are in `follow`, and need not hear where a call ends.
   std::set<int> following_;
-  std::map<int, StageStats> times_;
+  std::map<int, StageStats> stage_stats_;
 };
 
 }  // namespace millrace

@@ -1,48 +1,53 @@
 #pragma once
 
 #include <mutex>
-#include <string_view>
 
-#include "runtime/comm/control_channel.h"
+#include "runtime/engine/commands.h"
 #include "runtime/engine/worker_group.h"
 
 namespace millrace {
 
-/// The inside of a Pipeline on another rank than 0. It has no will of its own: on the caller's
-/// thread, it gives its worker group the orders that come from ControlClient.
+/// The inside of a Pipeline on every rank but 0. It decides nothing: on the caller's thread, it
+/// carries out the commands of rank 0's ControlClient.
 class ControlServer {
  public:
+  /// The cluster must have a world.
   ControlServer(std::vector<Layer> layers, const Plan& plan, const Options& options,
-                Backend& backend);
+                const Cluster& cluster);
   /// Returns when rank 0's pipeline has ended too, or has failed.
   ~ControlServer();
   ControlServer(const ControlServer&) = delete;
   ControlServer& operator=(const ControlServer&) = delete;
 
-  /// Until rank 0 has finished its next call. Gives that one's outcome or throws its failure, and
-  /// fails the pipeline if it has another name.
-  Json follow_until(std::string_view call);
-  void follow_to_the_end();
+  /// Serves until rank 0 has finished its next method, and returns or throws what that did. Fails
+  /// the pipeline if it was another method than this one.
+  commands::ReturnValue serve(const std::string& method);
+
+  /// Serves until rank 0 destroys its pipeline.
+  void serve_to_the_end();
 
   void throw_if_failed() const;
-  /// Of the stages' times, only this process's.
+  /// Has the times of this process's stages only.
   Stats stats();
-  const Trace& trace();
+  const Trace& trace() { return require_trace(workers_.trace()); }
   [[nodiscard]] const Plan& plan() const { return spec_.plan; }
 
  private:
-  /// Nothing if the pipeline has ended first.
-  std::optional<Json> obey_until_conclusion();
-  void obey(const Packet& order);
-  void take_net(const Packet& order);
-  void start(const Packet& order);
-  Packet settle(const Packet& order);
-  [[noreturn]] void fail(const std::string& own_call, const std::string& leaders_call);
+  /// Gives a Return from "~Pipeline" once the channel is closed.
+  commands::Return serve_until_return();
+  void require_same_method(const std::string& own, const std::string& leaders);
 
-  const std::unique_ptr<ControlChannel> channel_;
+  void run(const commands::TakeModel& command);
+  void run(const commands::StartJob& command);
+  void run(const commands::Settle& command);
+  void run(const commands::CopyWeights& command);
+  void run(const commands::ExportOptimizer& command);
+  void run(const commands::ImportOptimizer& command);
+
+  ControlChannel channel_;
   const PipelineSpec spec_;
   JobTracker tracker_;
-  WorkerGroup worker_group_;
+  WorkerGroup workers_;
   std::mutex turn_;
 };
 

@@ -9,7 +9,6 @@
 #include <algorithm>
 #include <cmath>
 
-#include "runtime/engine/control_client.h"
 #include "runtime/engine/microbatch.h"
 
 namespace millrace {
@@ -80,38 +79,31 @@ void require_same_tensors(std::span<const Layer> layers, TensorMap saved) {
 }  // namespace
 
 Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& options,
-               Backend& backend)
-    : channel_(ControlChannel::open(options)),
-      spec_(agreed_spec(channel_.get(), std::move(layers), plan, options, backend)),
+               const Cluster& cluster)
+    : channel_(cluster.world != nullptr ? std::make_unique<ControlChannel>(*cluster.world)
+                                        : nullptr),
+      spec_(PipelineSpec::agreed(std::move(layers), plan, options, cluster, channel_.get())),
       infinite_at_first_(non_finite_buffers(spec_.layers)),
-      tracker_(spec_.placement.max_in_flight),
+      tracker_(spec_.max_in_flight),
       merger_(options.on_nonfinite, tracker_),
-      worker_group_(spec_, backend, tracker_, channel_.get(),
-                    [this](const Job& job, int replica, Tensors part) {
-                      merger_.add(job.serial, replica, std::move(part));
-                    }),
+      workers_(spec_, cluster.backend, tracker_, channel_.get(),
+               [this](const Job& job, int replica, Tensors part) {
+                 merger_.add(job.serial, replica, std::move(part));
+               }),
       client_(channel_ ? std::make_unique<ControlClient>(spec_, *channel_, merger_) : nullptr),
       lr_(learning_rate(options.optimizer)),
       seed_(options.seed) {
   // The layers move now, but stay the user's until the first push.
   try {
-    take_net();
-    give_net_back();
+    take_model();
+    give_model_back();
   } catch (...) {
-    worker_group_.fail(std::current_exception());
+    workers_.fail(std::current_exception());
     throw;
   }
   if (client_) {
-    client_->conclude("Pipeline", {});
+    client_->send_return({.method = "Pipeline"});
   }
-}
-
-Engine::~Engine() = default;
-
-std::int64_t Engine::push(const Value& input, const Value& target) {
-  const std::lock_guard turn(turn_);
-  tracker_.wait_for_room();
-  return submit_push({input, target});
 }
 
 std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& target) {
@@ -120,7 +112,7 @@ std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& ta
   if (!turn || !tracker_.has_room()) {
     return std::nullopt;
   }
-  if (worker_group_.must_idle_for(kind_of_push({input, target}) == Job::Kind::predict) &&
+  if (workers_.must_idle_for(kind_of_push({input, target}) == Job::Kind::predict) &&
       !tracker_.is_idle()) {
     return std::nullopt;
   }
@@ -158,29 +150,29 @@ bool Engine::label(std::int64_t index, const Value& target) {
 
 void Engine::drain() {
   const std::lock_guard turn(turn_);
-  finish_stream();
+  drain_locked();
 }
 
-void Engine::finish_stream() {
+void Engine::drain_locked() {
   tracker_.throw_if_failed();
-  if (!worker_group_.has_net()) {
+  if (!workers_.has_model()) {
     return;
   }
   const auto job = std::make_shared<Job>();
   job->kind = Job::Kind::drain;
   job->call.kind = Call::Kind::drain;
   job->first_batch = first_batch_.value_or(0);
-  job->step_program = worker_group_.step_program_for(job->call);
+  job->step_program = workers_.step_program_for(job->call);
   first_batch_.reset();
   unlabelled_.clear();
   submit(job, {});
-  give_net_back();
+  give_model_back();
   buffers_differ_ = false;
   if (client_) {
     TensorMap weights = client_->copy_weights();
-    worker_group_.overwrite_weights(weights);
+    workers_.overwrite_weights(weights);
     if (spec_.placement.replicas > 1) {
-      weights.merge(worker_group_.copy_weights(/*of_all_layers=*/false));
+      weights.merge(workers_.copy_weights(/*of_all_layers=*/false));
     }
     client_->remember(weights);
   }
@@ -197,14 +189,14 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 
   // All replicas are to score the first one's model. Where that would take a real drain, the first
   // one works alone.
-  if (buffers_differ_ && spec_.placement.schedule->exact) {
-    finish_stream();
+  if (buffers_differ_ && spec_.schedule->exact) {
+    drain_locked();
   }
-  const bool had_net = worker_group_.has_net();
+  const bool had_net = workers_.has_model();
   const auto finish = [&] {
     tracker_.wait_until_idle();
-    if (worker_group_.has_net() && !had_net) {
-      give_net_back();
+    if (workers_.has_model() && !had_net) {
+      give_model_back();
     }
     return tracker_.take_evaluations();
   };
@@ -230,11 +222,11 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 std::map<std::string, at::Tensor> Engine::weights() {
   const std::lock_guard turn(turn_);
   tracker_.throw_if_failed();
-  if (!worker_group_.has_net()) {
-    return worker_group_.copy_weights(/*of_all_layers=*/true);
+  if (!workers_.has_model()) {
+    return workers_.copy_weights(/*of_all_layers=*/true);
   }
   settle();
-  TensorMap weights = worker_group_.copy_weights(/*of_all_layers=*/false);
+  TensorMap weights = workers_.copy_weights(/*of_all_layers=*/false);
   if (client_) {
     weights.merge(client_->copy_weights());
   }
@@ -251,14 +243,14 @@ void Engine::set_lr(double lr) {
 Stats Engine::stats() {
   Stats stats = tracker_.stats();
   stats.stages.resize(spec_.placement.stages());
-  worker_group_.add_times(stats.stages);
+  workers_.add_stage_stats(stats.stages);
   if (client_) {
-    client_->add_times(stats.stages);
+    client_->add_stage_stats(stats.stages);
   }
   return stats;
 }
 
-const Trace& Engine::trace() { return require_trace(worker_group_.trace()); }
+const Trace& Engine::trace() { return require_trace(workers_.trace()); }
 
 bool Engine::has_loss(const Batch& batch) const {
   const Loss& loss = spec_.options.loss;
@@ -278,11 +270,10 @@ Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
   if (!options.loss && !batch.target.empty()) {
     throw InvalidArgument("the batch has a target, but there is no loss; set Options::loss");
   }
-  const int microbatches =
-      kind == Job::Kind::train
-          ? microbatches_for(options, placement.stages(), placement.replicas, size_to_split(batch))
-          : microbatches_to_infer(options, placement.replicas);
-  Prepared prepared{split(batch, kind == Job::Kind::unlabelled ? 1 : microbatches)};
+  const int microbatches = kind == Job::Kind::train
+                               ? spec_.microbatches_for(size_to_split(batch))
+                               : microbatches_to_infer(options, placement.replicas);
+  Prepared prepared{split_batch(batch, kind == Job::Kind::unlabelled ? 1 : microbatches)};
   prepared.shares = loss_shares(prepared.microbatches, options.loss);
   prepared.has_loss = has_loss(batch);
   return prepared;
@@ -331,7 +322,7 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
   job->shares = batch.shares;
   job->call.microbatches = static_cast<int>(batch.microbatches.size());
   job->call.first_replica_only = !trains && buffers_differ_;
-  job->step_program = worker_group_.step_program_for(job->call);
+  job->step_program = workers_.step_program_for(job->call);
   job->batch = trains ? job->step_program->replica_programs.front().history.batch() : 0;
   job->first_batch = job->updates() ? job->step : job->index;
 
@@ -343,12 +334,13 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
     for (const Batch& each :
          std::span(batch.microbatches).subspan(replica_program.first, replica_program.count)) {
       on_devices.push_back(
-          {worker_group_.to_device(each.input, replica, 0, spec_.plan.channels_last),
-           worker_group_.to_device(each.target, replica, placement.chunks() - 1,
-                                   /*channels_last=*/false)});
+          {workers_.to_device(each.input, placement.worker_of(replica, 0),
+                              spec_.plan.channels_last),
+           workers_.to_device(each.target, placement.worker_of(replica, placement.chunks() - 1),
+                              /*channels_last=*/false)});
     }
   }
-  take_net();
+  take_model();
   // A pipeline that trains has graphs only for that.
   if (options.cuda_graphs && !std::ranges::all_of(placement.devices, &at::Device::is_cpu) &&
       job->kind == (options.loss ? Job::Kind::train : Job::Kind::predict) &&
@@ -359,7 +351,7 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
     first_batch_ = job->first_batch;
     microbatches_ = job->call.microbatches;
   }
-  if (trains && !placement.schedule->exact) {
+  if (trains && !spec_.schedule->exact) {
     job->first_batch = *first_batch_;
   }
   buffers_differ_ =
@@ -380,7 +372,7 @@ void Engine::submit_capture(const Job& first, const std::vector<DeviceBatch>& mi
   // They tell the chunks how many micro-batches to expect, and that each has a loss.
   job->shares.assign(microbatches.size(), 1 / static_cast<double>(microbatches.size()));
   job->call = {.kind = Call::Kind::infer, .microbatches = static_cast<int>(samples.size())};
-  job->step_program = worker_group_.step_program_for(job->call);
+  job->step_program = workers_.step_program_for(job->call);
   submit(job, std::move(samples));
 }
 
@@ -392,44 +384,44 @@ void Engine::submit(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> mi
   }
   // The others hear of it only once the job tracker has, since their results may come at once.
   const std::vector<DeviceBatch> for_others = client_ ? microbatches : std::vector<DeviceBatch>();
-  worker_group_.start(job, std::move(microbatches));
+  workers_.start(job, std::move(microbatches));
   if (client_) {
     client_->start(*job, for_others);
   }
 }
 
-void Engine::take_net() {
-  if (worker_group_.has_net()) {
+void Engine::take_model() {
+  if (workers_.has_model()) {
     return;
   }
   // The user may have unfrozen a tied weight since.
-  require_whole(find_no_cut_ranges(spec_.layers, spec_.placement.trained_by), plan().balance);
-  worker_group_.take_net();
+  require_whole(find_no_cut_ranges(spec_.layers, spec_.trained_by), plan().balance);
+  workers_.take_model();
   if (client_) {
-    client_->take_net();
+    client_->take_model();
   }
 }
 
 void Engine::settle() {
-  worker_group_.settle();
+  workers_.settle();
   if (client_) {
-    client_->settle(/*give_net_back=*/false, tracker_.stats(), worker_group_.trace());
+    client_->settle(/*gives_model_back=*/false, tracker_.stats(), workers_.trace());
   }
 }
 
-void Engine::give_net_back() {
-  worker_group_.settle();
-  worker_group_.give_net_back();
+void Engine::give_model_back() {
+  workers_.settle();
+  workers_.give_model_back();
   has_captured_ = false;
   if (client_) {
-    client_->settle(/*give_net_back=*/true, tracker_.stats(), worker_group_.trace());
+    client_->settle(/*gives_model_back=*/true, tracker_.stats(), workers_.trace());
   }
 }
 
 void Engine::save(const std::filesystem::path& folder, const std::string& notes,
                   const std::map<std::string, std::string>& metadata) {
   const std::lock_guard turn(turn_);
-  finish_stream();
+  drain_locked();
   const Topology& topology = spec_.topology;
   OnlineRule online = spec_.options.online;
   online.delay_per_stage =
@@ -440,8 +432,8 @@ void Engine::save(const std::filesystem::path& folder, const std::string& notes,
       .seed = seed_,
       .lr = lr_,
       .optimizer = name_of(spec_.options.optimizer),
-      .weights = worker_group_.copy_weights(/*of_all_layers=*/true)};
-  worker_group_.export_optimizer(snapshot.optimizer_state);
+      .weights = workers_.copy_weights(/*of_all_layers=*/true)};
+  workers_.export_optimizer(snapshot.optimizer_state);
   if (client_) {
     client_->export_optimizer(snapshot.optimizer_state);
   }
@@ -462,18 +454,18 @@ Checkpoint Engine::load(const std::filesystem::path& folder) {
         fmt::format("the checkpoint in {} does not fit: {}", folder.string(), error.what()));
   }
 
-  finish_stream();
-  worker_group_.overwrite_weights(snapshot.weights);
-  take_net();
+  drain_locked();
+  workers_.overwrite_weights(snapshot.weights);
+  take_model();
   if (spec_.options.loss) {
-    worker_group_.import_optimizer(snapshot.optimizer_state);
+    workers_.import_optimizer(snapshot.optimizer_state);
   }
   if (spec_.options.loss && client_) {
     client_->import_optimizer(snapshot.optimizer_state);
   }
   tracker_.restore(snapshot.counters);
-  give_net_back();
-  worker_group_
+  give_model_back();
+  workers_
       .await_callers_streams();  // As after a drain, the weights may then be used on any stream.
   seed_ = snapshot.seed;
   lr_ = snapshot.lr;

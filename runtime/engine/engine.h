@@ -1,26 +1,21 @@
 #pragma once
 
-#include <millrace/pipeline.h>
-
 #include <map>
 #include <mutex>
 #include <optional>
 #include <set>
 
 #include "runtime/engine/checkpoint_store.h"
-#include "runtime/engine/result_merger.h"
-#include "runtime/engine/worker_group.h"
+#include "runtime/engine/control_client.h"
 
 namespace millrace {
 
-class ControlClient;
-
-/// The inside of a Pipeline, on any back end: it turns the caller's calls into jobs. Across
-/// processes it is rank 0's, and each other rank has a ControlServer.
+/// The inside of a Pipeline in one process, or on rank 0 of several. It makes every decision, and
+/// turns the caller's calls into jobs for the workers. See Pipeline for what its methods do.
 class Engine {
  public:
-  Engine(std::vector<Layer> layers, const Plan& plan, const Options& options, Backend& backend);
-  ~Engine();
+  Engine(std::vector<Layer> layers, const Plan& plan, const Options& options,
+         const Cluster& cluster);
   Engine(const Engine&) = delete;
   Engine& operator=(const Engine&) = delete;
 
@@ -36,15 +31,16 @@ class Engine {
   Checkpoint load(const std::filesystem::path& folder);
   void set_lr(double lr);
   Stats stats();
-  /// Throws InvalidArgument unless the options ask for one.
+  /// Throws InvalidArgument unless the options ask for a trace.
   const Trace& trace();
   [[nodiscard]] const PipelineSpec& spec() const { return spec_; }
   [[nodiscard]] const Plan& plan() const { return spec_.plan; }
+
   /// Null in one process.
   ControlClient* client() { return client_.get(); }
 
  private:
-  /// A checked batch.
+  /// A batch that has been checked and split.
   struct Prepared {
     std::vector<Batch> microbatches;
     std::vector<double> shares{};
@@ -60,48 +56,48 @@ class Engine {
   [[nodiscard]] bool has_loss(const Batch& batch) const;
   [[nodiscard]] Job::Kind kind_of_push(const Batch& batch) const;
   [[nodiscard]] Prepared prepare(const Batch& batch, Job::Kind kind) const;
-  /// Makes it the next training step, with that step's rate.
+  /// Makes the job the next training step, with that step's learning rate.
   void set_step(Job& job) const;
+
   std::int64_t submit_push(const Batch& batch);
   void submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch);
-  /// For batches like `first`.
+  /// Has the executors record their passes for batches like `first`.
   void submit_capture(const Job& first, const std::vector<DeviceBatch>& microbatches);
   void submit(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> microbatches);
-
-  /// Drains.
-  void finish_stream();
+  /// `drain`, for a caller that holds `turn_`.
+  void drain_locked();
   void require_fits(const Snapshot& snapshot) const;
 
-  // As the WorkerGroup's, in all processes.
-  /// Unless that has been done since the last drain.
-  void take_net();
+  // WorkerGroup's methods of these names, for all processes. `take_model` does nothing if the model
+  // has been taken, and `give_model_back` settles first.
+  void take_model();
   void settle();
-  /// Settles first.
-  void give_net_back();
+  void give_model_back();
 
+  /// Null in one process, like `client_`.
   const std::unique_ptr<ControlChannel> channel_;
   const PipelineSpec spec_;
-  /// Buffers that are meant to be, such as a mask.
+  /// Buffers that were infinite from the start, such as a mask; `save` allows them.
   const std::set<std::string> infinite_at_first_;
   JobTracker tracker_;
   ResultMerger merger_;
-  WorkerGroup worker_group_;
+  WorkerGroup workers_;
   const std::unique_ptr<ControlClient> client_;
 
-  /// Makes the calls take turns, and guards all below.
+  /// Lets one call in at a time, and guards all below.
   std::mutex turn_;
   double lr_;
   std::uint64_t seed_;
   std::int64_t jobs_ = 0;
-  /// As in the first training Job since the last drain, if there has been one.
+  /// `Job::first_batch` of the first training job since the last drain, if there has been one.
   std::optional<std::int64_t> first_batch_;
-  /// As in Checkpoint.
+  /// For `Checkpoint::microbatches`.
   int microbatches_ = 1;
-  /// By index.
+  /// By the push's index.
   std::map<std::int64_t, Unlabelled> unlabelled_;
   /// Whether the replicas' buffers may differ, as batch norm's do after training.
   bool buffers_differ_ = false;
-  /// Whether the chunks have been asked for graphs since the network was taken.
+  /// Whether a capture job has run since the model was taken.
   bool has_captured_ = false;
 };
 

@@ -1,44 +1,40 @@
 #pragma once
 
-#include <algorithm>
 #include <atomic>
 #include <cstdint>
 #include <memory>
 #include <vector>
 
-#include "runtime/comm/route.h"
-#include "runtime/model/autograd.h"
+#include "runtime/comm/message.h"
 #include "runtime/schedule/step_program.h"
 
 namespace millrace {
 
-/// One push, label, evaluated batch, drain or capture of graphs. Every worker gets every job, in
-/// the same order.
-struct Job {
+/// The part of a Job that is the same in every process.
+struct JobInfo {
   enum class Kind : std::uint8_t {
     train,
     predict,
     evaluate,
     drain,
-    /// Runs as an inference of one sample micro-batch a replica, for which each chunk makes its
-    /// graphs.
+    /// Sends one sample micro-batch a replica through the stages as an inference would, so that
+    /// each chunk's executor can record its passes.
     capture,
-    /// The two halves of a training batch whose label comes late.
+    // The two halves of a training batch whose label comes late.
     unlabelled,
     label,
   };
 
   Kind kind{};
+  /// What the schedule gets to know.
   Call call{};
   /// Counts from the last drain under an asynchronous schedule; 0 for a job that only evaluates.
   std::int64_t batch = 0;
-  /// Follows from the calls so far.
-  std::shared_ptr<const StepProgram> step_program;
-  /// Counts the jobs.
+  /// Counts all jobs.
   std::int64_t serial = 0;
-  /// As in Result.
+  /// `Result::index`.
   std::int64_t index = 0;
-  /// Both as in RngKey.
+  // See RngKey.
   std::uint64_t seed = 0;
   std::int64_t step = 0;
   /// Added to an action's batch, this gives the number that a trace shows.
@@ -47,48 +43,36 @@ struct Job {
   bool has_loss = false;
   bool wants_result = false;
   bool wants_outputs = false;
-  /// Each micro-batch's part in the loss. They add up to 1.
-  std::vector<double> shares;
-  /// What the caller has done to the weights, which the workers must wait for.
-  std::vector<EventPtr> fence;
-  /// The threads of this process, and on rank 0 the result, that have yet to finish.
-  mutable std::atomic<int> unfinished = 0;
+  /// Each micro-batch's share of the loss. They add up to 1.
+  std::vector<double> shares{};
 
   [[nodiscard]] bool has_result() const { return kind != Kind::drain && kind != Kind::capture; }
   [[nodiscard]] bool updates() const { return kind == Kind::train || kind == Kind::label; }
   [[nodiscard]] bool evaluates() const {
     return kind == Kind::predict || kind == Kind::evaluate || (kind == Kind::capture && !has_loss);
   }
+
+  friend auto fields_of(JobInfo& job) {
+    auto& [call_kind, microbatches, first_replica_only, labelled] = job.call;
+    return std::tie(job.kind, call_kind, microbatches, first_replica_only, labelled, job.batch,
+                    job.serial, job.index, job.seed, job.step, job.first_batch, job.lr,
+                    job.has_loss, job.wants_result, job.wants_outputs, job.shares);
+  }
+};
+
+/// One push, label, evaluated batch, drain or capture of graphs. Every worker gets every job, in
+/// the same order.
+struct Job : JobInfo {
+  explicit Job(const JobInfo& info = {}) : JobInfo(info) {}
+
+  /// Each process works it out from the calls so far.
+  std::shared_ptr<const StepProgram> step_program;
+  /// Events after the caller's changes to the weights, which the workers must wait for.
+  std::vector<EventPtr> fence;
+  /// How many threads of this process have yet to finish the job. On rank 0 its result counts too.
+  mutable std::atomic<int> unfinished = 0;
 };
 
 using JobPtr = std::shared_ptr<const Job>;
-
-/// Why a batch is left out. Where both hold, the later one counts.
-enum class Skip : std::uint8_t { no, bad_gradient, bad_loss };
-
-/// What a MessageId stands for. Its tensors are detached; a gradient without any is "no gradient".
-struct Message {
-  Payload payload{};
-  /// Of an activation or a target.
-  Packing packing{};
-  /// Of a gradient.
-  Skip skip = Skip::no;
-  /// As in TraceEntry.
-  std::uint64_t arrow = 0;
-  /// Of a gradient sum, by weight.
-  std::vector<bool> has_gradient{};
-
-  static Message of(const Packed& packed) { return {{detached(packed.tensors)}, packed.packing}; }
-  [[nodiscard]] Packed packed() const { return {packing, payload.tensors}; }
-
-  /// Of gradient sums: takes in what the host knows of another replica's.
-  void add_marks_of(const Message& other) {
-    skip = std::max(skip, other.skip);
-    has_gradient.resize(other.has_gradient.size());
-    for (std::size_t i = 0; i < has_gradient.size(); ++i) {
-      has_gradient[i] = has_gradient[i] || other.has_gradient[i];
-    }
-  }
-};
 
 }  // namespace millrace

@@ -92,6 +92,7 @@ void JobTracker::finish(const Job& job) {
 }
 
 void JobTracker::publish(const Job& job, Result result) {
+  result.finished = std::chrono::steady_clock::now();
   {
     const std::lock_guard lock(mutex_);
     // After a failure, a device may have produced it from a transfer that was cut off.

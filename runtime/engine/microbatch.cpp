@@ -11,7 +11,7 @@
 #include <cmath>
 #include <numeric>
 
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 namespace {
@@ -99,7 +99,7 @@ void require_target(const Value& target, std::int64_t rows) {
   require_rows(target, "target", rows);
 }
 
-std::vector<Batch> split(const Batch& batch, int microbatches) {
+std::vector<Batch> split_batch(const Batch& batch, int microbatches) {
   require_usable(batch.input, "input");
   if (batch.input.empty() || batch.input.tensors().front().dim() == 0 || rows_of(batch) == 0) {
     throw InvalidArgument("the input has no samples along dimension 0");

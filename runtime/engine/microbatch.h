@@ -16,7 +16,7 @@ BatchSize size_to_split(const Batch& batch);
 
 /// The micro-batches, as `tensor_split` makes them but without the empty ones. They are views.
 /// Throws InvalidArgument for a batch that no pipeline could take.
-std::vector<Batch> split(const Batch& batch, int microbatches);
+std::vector<Batch> split_batch(const Batch& batch, int microbatches);
 
 /// Throws InvalidArgument unless it could be the target of a batch of `rows` samples.
 void require_target(const Value& target, std::int64_t rows);

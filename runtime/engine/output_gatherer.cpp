@@ -44,10 +44,10 @@ OutputGatherer::OutputGatherer(Backend& backend, at::Device device, int replica,
 
 OutputGatherer::~OutputGatherer() { downloading_.close(); }
 
-void OutputGatherer::add(const JobPtr& job, int microbatch, const Outcome& outcome,
+void OutputGatherer::add(const JobPtr& job, int microbatch, const ForwardPass& pass,
                          Stream& stream) {
-  const auto& [packed, output, loss, metric] = outcome;
   if (job->wants_outputs) {
+    const Value output = unpack(pass.output);
     outputs_.resize(std::max(outputs_.size(), output.tensors().size()));
     for (std::size_t i = 0; i < output.tensors().size(); ++i) {
       if (output.tensors()[i].defined()) {
@@ -55,11 +55,11 @@ void OutputGatherer::add(const JobPtr& job, int microbatch, const Outcome& outco
       }
     }
   }
-  if (loss.defined()) {
-    losses_.push_back(loss.tensor_data());
+  if (pass.loss.defined()) {
+    losses_.push_back(pass.loss.tensor_data());
   }
-  if (metric.defined()) {
-    metrics_.push_back(metric.tensor_data());
+  if (pass.metric.defined()) {
+    metrics_.push_back(pass.metric.tensor_data());
   }
   if (microbatch + 1 < job->step_program->replica_programs[replica_].count) {
     return;

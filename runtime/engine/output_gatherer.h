@@ -6,18 +6,10 @@
 #include "runtime/comm/comm_thread.h"
 #include "runtime/engine/job_tracker.h"
 #include "runtime/engine/router.h"
+#include "runtime/stage/executor.h"
 #include "runtime/util/channel.h"
 
 namespace millrace {
-
-/// What a forward pass gives: a packed output, or in the last chunk a plain one, with the loss and
-/// the metric if there are any.
-struct Outcome {
-  Packed packed{};
-  Value output{};
-  at::Tensor loss{};
-  at::Tensor metric{};
-};
 
 /// Brings what one replica's last chunk makes of a job to the host.
 ///
@@ -37,7 +29,7 @@ class OutputGatherer {
   OutputGatherer& operator=(const OutputGatherer&) = delete;
 
   /// Takes the replica's micro-batches in order, on the last stage's stream.
-  void add(const JobPtr& job, int microbatch, const Outcome& outcome, Stream& stream);
+  void add(const JobPtr& job, int microbatch, const ForwardPass& pass, Stream& stream);
   void synchronize();
 
  private:

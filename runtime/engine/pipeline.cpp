@@ -1,40 +1,43 @@
 #include <millrace/pipeline.h>
 
-#include "runtime/engine/control_client.h"
 #include "runtime/engine/control_server.h"
 #include "runtime/engine/engine.h"
 
 namespace millrace {
 namespace {
 
-/// Rank 0 does the work, and the other ranks do as it tells them meanwhile. All get what it gives
-/// or throws.
-Json together(Engine* engine, ControlServer* server, std::string_view call,
-              c10::function_ref<Json()> work) {
+using commands::ReturnValue;
+
+/// Rank 0 does the work, while the other ranks carry out its commands. All of them return or throw
+/// what it does.
+template <class Work>
+ReturnValue on_all_ranks(Engine* engine, ControlServer* server, const char* method, Work work) {
   if (server != nullptr) {
-    return server->follow_until(call);
+    return server->serve(method);
   }
-  ControlClient* const client = engine->client();
-  if (client == nullptr) {
-    return work();
-  }
+  commands::Return returned{.method = method};
   try {
-    Json outcome = work();
-    client->conclude(call, outcome);
-    return outcome;
+    work(returned.value);
   } catch (...) {
-    client->conclude(call, {}, std::current_exception());
-    throw;
+    returned.failure = std::current_exception();
   }
+  if (ControlClient* const client = engine->client()) {
+    client->send_return(returned);
+  }
+  if (returned.failure) {
+    std::rethrow_exception(returned.failure);
+  }
+  return std::move(returned.value);
 }
 
 }  // namespace
 
-Pipeline::Pipeline(const torch::nn::Sequential& net, const Plan& plan, const Options& options) {
-  if (const World* world = world_of(options); world != nullptr && !world->leads()) {
-    server_ = std::make_unique<ControlServer>(flatten(net), plan, options, system_backend());
+Pipeline::Pipeline(const Model& model, const Plan& plan, const Options& options) {
+  const Cluster cluster(system_backend(), world_of(options));
+  if (cluster.world != nullptr && !cluster.world->leads()) {
+    server_ = std::make_unique<ControlServer>(model.layers(), plan, options, cluster);
   } else {
-    engine_ = std::make_unique<Engine>(flatten(net), plan, options, system_backend());
+    engine_ = std::make_unique<Engine>(model.layers(), plan, options, cluster);
   }
 }
 
@@ -43,21 +46,20 @@ Pipeline::Pipeline(Pipeline&& other) noexcept = default;
 Pipeline& Pipeline::operator=(Pipeline&& other) noexcept = default;
 
 std::int64_t Pipeline::push(const Value& input, const Value& target) {
-  return together(engine_.get(), server_.get(), "push",
-                  [&] { return Json(engine_->push(input, target)); });
+  const auto work = [&](ReturnValue& value) { value.index = engine_->push(input, target); };
+  return on_all_ranks(engine_.get(), server_.get(), "push", work).index.value_or(0);
 }
 
 std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& target) {
-  const Json index = together(engine_.get(), server_.get(), "try_push", [&] {
-    const std::optional<std::int64_t> accepted = engine_->try_push(input, target);
-    return accepted ? Json(*accepted) : Json();
-  });
-  return index.is_null() ? std::nullopt : std::optional(index.get<std::int64_t>());
+  const auto work = [&](ReturnValue& value) { value.index = engine_->try_push(input, target); };
+  return on_all_ranks(engine_.get(), server_.get(), "try_push", work).index;
 }
 
 bool Pipeline::label(std::int64_t index, const Value& target) {
-  return together(engine_.get(), server_.get(), "label",
-                  [&] { return Json(engine_->label(index, target)); });
+  const auto work = [&](ReturnValue& value) {
+    value.index = engine_->label(index, target) ? std::optional(index) : std::nullopt;
+  };
+  return on_all_ranks(engine_.get(), server_.get(), "label", work).index.has_value();
 }
 
 std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
@@ -71,22 +73,17 @@ std::optional<Result> Pipeline::pop(std::chrono::nanoseconds timeout) {
 std::optional<Result> Pipeline::try_pop() { return pop({}); }
 
 void Pipeline::drain() {
-  together(engine_.get(), server_.get(), "drain", [&] {
-    engine_->drain();
-    return Json();
-  });
+  on_all_ranks(engine_.get(), server_.get(), "drain", [&](ReturnValue&) { engine_->drain(); });
 }
 
 std::vector<Result> Pipeline::evaluate(const std::vector<Batch>& batches) {
   std::vector<Result> results;
-  const Json losses = together(engine_.get(), server_.get(), "evaluate", [&] {
+  const auto work = [&](ReturnValue& value) {
     results = engine_->evaluate(batches);
-    Json all = Json::array();
-    for (const Result& result : results) {
-      all.push_back(result.loss);
-    }
-    return all;
-  });
+    std::ranges::transform(results, std::back_inserter(value.losses), &Result::loss);
+  };
+  const auto losses = on_all_ranks(engine_.get(), server_.get(), "evaluate", work).losses;
+  // The other ranks get only the losses.
   while (results.size() < losses.size()) {
     results.push_back({.index = std::ssize(results), .loss = losses[results.size()]});
   }
@@ -99,46 +96,31 @@ Result Pipeline::evaluate(const Value& input, const Value& target) {
 
 std::map<std::string, at::Tensor> Pipeline::weights() {
   TensorMap weights;
-  together(engine_.get(), server_.get(), "weights", [&] {
-    weights = engine_->weights();
-    return Json();
-  });
+  on_all_ranks(engine_.get(), server_.get(), "weights",
+               [&](ReturnValue&) { weights = engine_->weights(); });
   return weights;
 }
 
 void Pipeline::save(const std::filesystem::path& folder, const std::string& notes,
                     const std::map<std::string, std::string>& metadata) {
-  together(engine_.get(), server_.get(), "save", [&] {
-    engine_->save(folder, notes, metadata);
-    return Json();
-  });
+  on_all_ranks(engine_.get(), server_.get(), "save",
+               [&](ReturnValue&) { engine_->save(folder, notes, metadata); });
 }
 
 Checkpoint Pipeline::load(const std::filesystem::path& folder) {
-  const Json json = together(engine_.get(), server_.get(), "load", [&] {
-    const auto [steps, plan, online, notes, microbatches] = engine_->load(folder);
-    return Json::array({steps, to_json(plan), online.delay_per_stage, online.damping, online.reach,
-                        online.ramp, notes, microbatches});
-  });
-  return {json[0],
-          plan_from_json(json[1].get<std::string>()),
-          {json[2], json[3], json[4], json[5]},
-          json[6],
-          json[7]};
+  const auto work = [&](ReturnValue& value) { value.checkpoint = engine_->load(folder); };
+  return on_all_ranks(engine_.get(), server_.get(), "load", work).checkpoint.value_or(Checkpoint());
 }
 
 void Pipeline::set_lr(double lr) {
-  together(engine_.get(), server_.get(), "set_lr", [&] {
-    engine_->set_lr(lr);
-    return Json();
-  });
+  on_all_ranks(engine_.get(), server_.get(), "set_lr", [&](ReturnValue&) { engine_->set_lr(lr); });
 }
 
 void Pipeline::follow() {
   if (!server_) {
     throw InvalidArgument("only another rank than 0 can follow; see millrace::rank()");
   }
-  server_->follow_to_the_end();
+  server_->serve_to_the_end();
 }
 
 Stats Pipeline::stats() const { return server_ ? server_->stats() : engine_->stats(); }

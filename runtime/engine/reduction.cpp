@@ -63,7 +63,7 @@ void add_to(Message& sum, const Message& part) {
   if (!sum.payload.tensors.empty()) {
     at::_foreach_add_(sum.payload.tensors, part.payload.tensors);
   }
-  sum.add_marks_of(part);
+  sum.merge_flags(part);
 }
 
 Message sum_over_replicas(Message own, const Placement& placement, int worker, Router& router,
@@ -75,12 +75,12 @@ Message sum_over_replicas(Message own, const Placement& placement, int worker, R
   };
   const auto send_to = [&](int receiver) {
     own.payload.ready = stream.record();
-    router.send_between(worker, receiver, gradient_sum_from(worker), own);
+    router.send(worker, receiver, gradient_sum_from(worker), own);
   };
 
   const auto all_reduce = [&] {
     own.payload.ready = stream.record();
-    router.send_to_all_reduce(worker, std::move(own));
+    router.all_reduce(worker, std::move(own));
     return receive_from(worker);
   };
 

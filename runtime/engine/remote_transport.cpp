@@ -34,7 +34,7 @@ RemoteTransport::RemoteTransport(const PipelineSpec& spec, Backend& backend,
     for (std::size_t i = 0; i < ranks.size(); ++i) {
       const int next = ranks[(i + 1) % ranks.size()];
       if (ranks[i] == placement_.rank || next == placement_.rank) {
-        world_.keep_in_touch(ranks[i] == placement_.rank ? next : ranks[i]);
+        world_.watch(ranks[i] == placement_.rank ? next : ranks[i]);
       }
     }
     const at::Device device = placement_.devices[here.front()];
@@ -60,7 +60,7 @@ RemoteTransport::Ranks RemoteTransport::ranks_of(int worker, int other) const {
 
 std::set<RemoteTransport::Ranks> RemoteTransport::groups() const {
   std::set<Ranks> all(replica_ranks_.begin(), replica_ranks_.end());
-  for (const auto& [from, to] : spec_.message_ways()) {
+  for (const auto& [from, to] : spec_.connected_workers()) {
     all.insert(ranks_of(from, to));
   }
   std::erase_if(all, [](const Ranks& ranks) { return ranks.size() < 2; });
@@ -79,7 +79,7 @@ void RemoteTransport::send(int from_worker, int to_worker, const MessageId& id, 
       .put(id, std::move(message));
 }
 
-void RemoteTransport::send_to_all_reduce(int worker, Message message) {
+void RemoteTransport::all_reduce(int worker, Message message) {
   endpoints_.at(replica_ranks_[worker % placement_.stages()])
       .queue->outboxes.at(worker)
       .put(gradient_sum_from(worker), std::move(message));
@@ -152,9 +152,9 @@ void RemoteTransport::confirm_received() {
 
 void RemoteTransport::fail_unless_explained(const std::exception_ptr& failure) {
   // A peer that has failed or died closes its connections, and the cause comes another way.
-  constexpr std::chrono::seconds kPatience{3};
+  constexpr std::chrono::seconds kTimeForTheCause{3};
   if (std::unique_lock lock(closing_);
-      has_closed_.wait_for(lock, kPatience, [this] { return is_closed_; })) {
+      has_closed_.wait_for(lock, kTimeForTheCause, [this] { return is_closed_; })) {
     return;
   }
   on_failure_(std::make_exception_ptr(Error(fmt::format(

@@ -11,34 +11,36 @@
 #include "runtime/comm/control_channel.h"
 #include "runtime/engine/inbox.h"
 #include "runtime/engine/job_tracker.h"
+#include "runtime/engine/pipeline_spec.h"
+#include "runtime/engine/transport.h"
 
 namespace millrace {
 
-/// Makes the transfers that cross processes, in the order of each job's step program, which the
-/// checker has played without buffers. It receives as early as that order allows, and no worker
-/// waits for it but for a message.
+/// The transfers between processes. It makes them in the order of each job's StepProgram, which the
+/// checker has shown to need no buffers, and receives as early as that order allows.
 ///
-/// On a GPU one thread issues them all, as NCCL demands. On the CPU each connection has its own,
-/// which leaves out only waits of the same order.
-class RemoteTransport {
+/// On a GPU one thread issues all transfers, as NCCL demands. On the CPU each connection has a
+/// thread of its own, which follows the same order but skips the other connections' transfers.
+class RemoteTransport final : public Transport {
  public:
   /// Connects, together with the other processes. `inboxes` go by worker.
   RemoteTransport(const PipelineSpec& spec, Backend& backend, ControlChannel& channel,
                   std::vector<Inbox>& inboxes, JobTracker& tracker,
                   ControlChannel::OnFailure on_failure);
-  ~RemoteTransport();
+  ~RemoteTransport() override;
   RemoteTransport(const RemoteTransport&) = delete;
   RemoteTransport& operator=(const RemoteTransport&) = delete;
 
-  /// Each of them finishes each job.
+  /// The number of its threads. Each reports each job as finished to the tracker.
   [[nodiscard]] int threads() const { return static_cast<int>(queues_.size()); }
   void put(const JobPtr& job);
-  void send(int from_worker, int to_worker, const MessageId& id, Message message);
-  void send_to_all_reduce(int worker, Message message);
+
+  void send(int from_worker, int to_worker, const MessageId& id, Message message) override;
+  void all_reduce(int worker, Message message) override;
+  void synchronize() override;
 
   /// For any thread. If a transfer was aborted, fails the pipeline and throws Stopped.
   void check();
-  void synchronize();
   /// For any thread. Ends the transfers under way, at both ends.
   void close();
   /// Closes, and returns when the threads have ended.
@@ -65,7 +67,7 @@ class RemoteTransport {
   void work(TransferQueue& queue);
   void exchange(const Transfer& transfer, TransferQueue& queue);
   void reduce(int stage, TransferQueue& queue);
-  /// Before anything leaves this process, so that nothing does that came of an aborted transfer.
+  /// Call it before each send, so that nothing that came of an aborted transfer is passed on.
   void confirm_received();
   void fail_unless_explained(const std::exception_ptr& failure);
 
@@ -77,7 +79,7 @@ class RemoteTransport {
   ControlChannel::OnFailure on_failure_;
   /// By stage: the processes that have a replica of it.
   std::vector<Ranks> replica_ranks_;
-  /// Those that this process is part of.
+  /// The connections that this process is part of.
   std::map<Ranks, Endpoint> endpoints_;
 
   std::mutex closing_;

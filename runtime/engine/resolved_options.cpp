@@ -6,11 +6,9 @@
 
 #include <algorithm>
 #include <cmath>
-#include <set>
 
-#include "runtime/comm/world.h"
 #include "runtime/device/devices.h"
-#include "runtime/stage/updater.h"
+#include "runtime/stage/optimizer_settings.h"
 
 namespace millrace {
 namespace {
@@ -70,12 +68,17 @@ void require_ranges(const Options& options) {
 }
 
 std::vector<at::Device> choose_devices(const Options& options, const Plan& plan,
-                                       const Backend& backend) {
+                                       const Cluster& cluster) {
   if (!options.devices.empty() || plan.devices.empty()) {
-    return find_devices(options.devices, backend);
+    return find_devices(options.devices, cluster.backend);
   }
+  // A plan's devices are for its own replicas in one process. Otherwise only their kind holds.
+  const bool applies =
+      (options.replicas == 0 || options.replicas == plan.replicas) && cluster.world == nullptr;
+  const bool on_cpu = std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices);
+  const std::vector<std::string> kind{on_cpu ? "cpu" : "cuda"};
   try {
-    return find_devices(devices_under(plan, options), backend);
+    return find_devices(applies ? plan.devices : kind, cluster.backend);
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(fmt::format(
         "in the plan's \"devices\", which the devices option overrides: {}", error.what()));
@@ -158,75 +161,6 @@ void require_replicas_fit(const Options& options, const Schedule& schedule, int 
 
 }  // namespace
 
-std::vector<int> Placement::workers_here(std::optional<int> stage) const {
-  std::vector<int> here;
-  for (int worker = stage.value_or(0); worker < workers(); worker += stage ? stages() : 1) {
-    if (is_here(worker)) {
-      here.push_back(worker);
-    }
-  }
-  return here;
-}
-
-bool Placement::all_reduces_in_one_process(int stage, Link link) const {
-  std::set<int> gpus;
-  for (int replica = 0; replica < replicas; ++replica) {
-    if (const at::Device device = devices[worker_of(replica, stage)]; !device.is_cpu()) {
-      gpus.insert(device.index());
-    }
-  }
-  return replicas > 1 && processes() == 1 && link != Link::copy && std::ssize(gpus) == replicas;
-}
-
-std::vector<std::string> Placement::device_names() const {
-  std::vector<std::string> names;
-  names.reserve(devices.size());
-  for (const at::Device device : devices) {
-    names.push_back(device.str());
-  }
-  return names;
-}
-
-Options as_planned(Options options, const Plan& plan) {
-  if (options.schedule == kAutoSchedule) {
-    require(!plan.schedule.empty(),
-            "the schedule is 'auto', but the plan names none; get the plan from balance() with "
-            "these options");
-    options.schedule = plan.schedule;
-    options.recompute = options.recompute || plan.recompute;
-  }
-  return options;
-}
-
-std::vector<std::string> devices_under(const Plan& plan, const Options& options) {
-  if (!options.devices.empty() || plan.devices.empty()) {
-    return options.devices;
-  }
-  if ((options.replicas == 0 || options.replicas == plan.replicas) &&
-      world_of(options) == nullptr) {
-    return plan.devices;
-  }
-  return {std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices) ? "cpu" : "cuda"};
-}
-
-const char* graph_obstacle_in(const Options& options) {
-  if (!options.loss) {
-    return nullptr;
-  }
-  if (options.recompute) {
-    return "a graph keeps its activations, which recomputation is meant to drop";
-  }
-  if (options.max_unlabelled > 0) {
-    return "a pass that waits for its label is not captured";
-  }
-  if (options.schedule == kZeroBubble.name) {
-    return "a split backward pass is not captured";
-  }
-  return options.on_nonfinite == OnNonFinite::skip
-             ? "skipping a batch needs the host's verdict on each step"
-             : nullptr;
-}
-
 int default_chunks(const Options& options) {
   if (options.chunks > 0) {
     return options.chunks;
@@ -253,25 +187,14 @@ int microbatches_for(const Options& options, int stages, int replicas, BatchSize
   return replicas * static_cast<int>(std::min(samples / kFewestOnlineSamples, most));
 }
 
-bool takes_trial_steps(const Options& options) {
-  const OnlineRule usual;
-  return options.schedule == kOnline.name && options.online.damping == usual.damping &&
-         options.online.reach == usual.reach &&
-         !std::holds_alternative<CustomOptimizer>(options.optimizer);
-}
-
-Topology topology_of(const Options& options, const Placement& placement) {
-  return {.stages = placement.stages(),
-          .chunks_per_stage = placement.chunks_per_stage,
-          // An exact schedule learns from the norm whether any stage's gradient is not finite.
-          .clips = options.clip_norm > 0 ||
-                   (options.on_nonfinite == OnNonFinite::skip && placement.schedule->exact),
-          .delay_per_stage = options.online.delay_per_stage,
-          .replicas = placement.replicas,
-          .max_unlabelled = options.max_unlabelled};
-}
-
-Placement resolve(const Options& options, const Plan& plan, int layers, const Backend& backend) {
+ResolvedOptions resolve(Options options, const Plan& plan, int layers, const Cluster& cluster) {
+  if (options.schedule == kAutoSchedule) {
+    require(!plan.schedule.empty(),
+            "the schedule is 'auto', but the plan names none; get the plan from balance() with "
+            "these options");
+    options.schedule = plan.schedule;
+    options.recompute = options.recompute || plan.recompute;
+  }
   require_ranges(options);
   const Schedule& schedule = find_schedule(options.schedule);
   require(plan.chunks >= 1, "the plan has {} chunks a stage; give at least 1", plan.chunks);
@@ -282,8 +205,8 @@ Placement resolve(const Options& options, const Plan& plan, int layers, const Ba
   const int replicas = options.replicas > 0 ? options.replicas : plan.replicas;
   require_replicas_fit(options, schedule, replicas);
 
-  const World* const world = world_of(options);
-  const std::vector<at::Device> devices = choose_devices(options, plan, backend);
+  const World* const world = cluster.world;
+  const std::vector<at::Device> devices = choose_devices(options, plan, cluster);
   const int stages =
       count_stages(options, plan, schedule, default_stages(devices, world, replicas), layers);
   require_schedule_fits(options, schedule, stages, plan.chunks);
@@ -291,25 +214,35 @@ Placement resolve(const Options& options, const Plan& plan, int layers, const Ba
 
   const bool names_gpus = std::ranges::any_of(
       options.devices, [](const std::string& name) { return name.starts_with("cuda:"); });
-  Placement placement{world == nullptr
-                          ? place_in_one_process(stages * replicas, devices, options.threads)
-                          : place_across_ranks(world->rank_infos(), stages * replicas, devices,
-                                               !names_gpus, options.threads)};
-  const bool is_plain_loop = stages == 1 && !schedule.exact && options.max_unlabelled == 0;
-  placement.schedule = is_plain_loop ? &kSequential : &schedule;
+  Placement placement = world == nullptr
+                            ? place_in_one_process(stages * replicas, devices, options.threads)
+                            : place_across_ranks(world->rank_infos(), stages * replicas, devices,
+                                                 !names_gpus, options.threads);
   placement.replicas = replicas;
   placement.chunks_per_stage = plan.chunks;
-  placement.trained_by = options.loss ? placement.schedule : nullptr;
   placement.rank = world == nullptr ? 0 : world->rank();
   require(options.link == Link::automatic ||
               !std::ranges::all_of(placement.devices, &at::Device::is_cpu),
           "a link of NCCL or peer copies needs GPUs, but all stages are on the CPU; leave it out");
 
+  const bool is_plain_loop = stages == 1 && !schedule.exact && options.max_unlabelled == 0;
+  const Schedule* const running = is_plain_loop ? &kSequential : &schedule;
+  // An exact schedule learns from the norm whether any stage's gradient is not finite.
+  const bool skips_by_norm = options.on_nonfinite == OnNonFinite::skip && running->exact;
+  const Topology topology{.stages = stages,
+                          .chunks_per_stage = plan.chunks,
+                          .clips = options.clip_norm > 0 || skips_by_norm,
+                          .delay_per_stage = options.online.delay_per_stage,
+                          .replicas = replicas,
+                          .max_unlabelled = options.max_unlabelled};
   // The first stage runs ahead of the last by its delay, plus a batch a stage to absorb jitter.
-  const int lead =
-      std::max(placement.schedule->delay(topology_of(options, placement), 0, 1), stages);
-  placement.max_in_flight = options.max_in_flight > 0 ? options.max_in_flight : lead + stages + 2;
-  return placement;
+  const int lead = std::max(running->delay(topology, 0, 1), stages);
+  return {.options = options,
+          .placement = std::move(placement),
+          .schedule = running,
+          .trained_by = options.loss ? running : nullptr,
+          .topology = topology,
+          .max_in_flight = options.max_in_flight > 0 ? options.max_in_flight : lead + stages + 2};
 }
 
 }  // namespace millrace

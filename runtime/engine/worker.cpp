@@ -36,8 +36,8 @@ Worker::Worker(const PipelineSpec& spec, int number, Backend& backend, Router& r
       stopwatch_(*stream_, trace,
                  fmt::format("{} ({})", name_of_stage(stage_, replica_), stream_->device().str())) {
   for (int index = stage_; index < spec.topology.chunks(); index += spec.topology.stages) {
-    chunks_.emplace_back(spec, replica_, index, backend.memory_of(stream_->device()), *stream_,
-                         gatherer);
+    chunks_.emplace_back(spec, ChunkId{replica_, index}, backend.memory_of(stream_->device()),
+                         *stream_, gatherer);
   }
   thread_ = start_compute_thread(spec.placement.threads_on(stream_->device()), [this] { work(); });
 }
@@ -131,23 +131,24 @@ void Worker::perform(const Program& program, std::size_t position, const JobPtr&
     if (spec_.topology.crosses(id)) {
       outbox_.emplace(id, std::move(out[i]));
     } else {
-      router_.send(replica_, id, std::move(out[i]));
+      router_.inbox(number_).put(id, std::move(out[i]));
     }
   }
 }
 
 void Worker::send(const MessageId& id, const Job& job) {
   Message message = std::move(outbox_.extract(id).mapped());
-  const auto router = [&] { router_.send(replica_, id, std::move(message)); };
+  const int receiver = spec_.placement.worker_of(replica_, id.to);
+  const auto hand_over = [&] { router_.send(number_, receiver, id, std::move(message)); };
   if (trace_ == nullptr || job.kind == Job::Kind::capture) {
-    router();
+    hand_over();
     return;
   }
   TraceEntry entry =
       entry_for(Op::exchange, name_of(id.kind), {id.from, id.batch, id.microbatch}, job);
   entry.bytes = message.payload.bytes();
   entry.arrow = message.arrow = trace_->new_arrow();
-  stopwatch_.time(entry, router);
+  stopwatch_.time(entry, hand_over);
 }
 
 TraceEntry Worker::entry_for(Op op, const char* name, const Work& work, const Job& job) const {
@@ -169,12 +170,15 @@ std::exception_ptr Worker::locate_failure(const Action* action) const {
   } catch (...) {
     layer.clear();
   }
-  return std::make_exception_ptr(
-      StageError(fmt::format("{}{} failed{}: {}", name_of_stage(stage_, replica_),
-                             layer.empty() ? "" : fmt::format(", layer '{}',", layer),
-                             action == nullptr ? "" : fmt::format(" in {}", name_of(action->op)),
-                             message_of(std::current_exception())),
-                 stage_, layer));
+  const std::string message =
+      fmt::format("{}{} failed{}: {}", name_of_stage(stage_, replica_),
+                  layer.empty() ? "" : fmt::format(", layer '{}',", layer),
+                  action == nullptr ? "" : fmt::format(" in {}", name_of(action->op)),
+                  message_of(std::current_exception()));
+  const std::exception_ptr cause = root_cause(std::current_exception());
+  return is_out_of_memory(cause)
+             ? std::make_exception_ptr(OutOfMemory(message, stage_, layer, cause))
+             : std::make_exception_ptr(StageError(message, stage_, layer, cause));
 }
 
 }  // namespace millrace

@@ -6,7 +6,7 @@
 
 #include "runtime/comm/control_channel.h"
 #include "runtime/engine/microbatch.h"
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 
@@ -48,17 +48,21 @@ WorkerGroup::WorkerGroup(const PipelineSpec& spec, Backend& backend, JobTracker&
     }
   }
   if (channel != nullptr) {
-    channel->pass_failures_to(on_failure);
+    channel->on_failure(on_failure);
   }
 } catch (...) {
   if (channel != nullptr) {
-    channel->report(std::current_exception());
+    channel->fail(std::current_exception());
   }
 }
 
 WorkerGroup::~WorkerGroup() {
   if (channel_ != nullptr) {
-    channel_->end();
+    channel_->close();
+    // This does nothing once rank 0 has closed the channel.
+    const World& world = channel_->world();
+    channel_->fail(std::make_exception_ptr(
+        Error(world.name_of(world.rank()) + " has left the pipeline before rank 0")));
   }
   router_.close();
   for (Worker& worker : workers_) {
@@ -66,9 +70,9 @@ WorkerGroup::~WorkerGroup() {
   }
   router_.stop();
   try {
-    if (has_net_) {
+    if (has_model_) {
       rest();
-      give_net_back();
+      give_model_back();
     }
   } catch (...) {  // NOLINT(bugprone-empty-catch): a failed device has nothing left to wait for.
   }
@@ -78,32 +82,32 @@ void WorkerGroup::fail(const std::exception_ptr& failure) {
   tracker_.fail(failure);
   // Before the links close, so that the others learn why they do.
   if (channel_ != nullptr) {
-    channel_->report(failure);
+    channel_->fail(failure);
   }
   router_.close();
 }
 
-void WorkerGroup::take_net() {
+void WorkerGroup::take_model() {
   // Tensors made in the caller's inference mode could not be trained on.
   const c10::InferenceMode normal_tensors(false);
   move_other_layers_to_host();
   // All look before any takes, since they may share tensors.
-  std::ranges::for_each(chunks_, &Chunk::drop_stale_graphs);
+  std::ranges::for_each(chunks_, &Chunk::drop_stale_recording);
   on_callers_streams([](Chunk& chunk) { chunk.take(); });
   if (spec_.shares_modules) {
     shared_modes_ = Modes(spec_.layers);
   }
-  has_net_ = true;
+  has_model_ = true;
 }
 
-void WorkerGroup::give_net_back() {
+void WorkerGroup::give_model_back() {
   const c10::InferenceMode normal_tensors(false);
   await_callers_streams();  // No job may have come to wait for them.
   on_callers_streams([](Chunk& chunk) { chunk.give_back(); });
   for (Worker& worker : workers_) {
     worker.stopwatch().pause();
   }
-  has_net_ = false;
+  has_model_ = false;
 }
 
 void WorkerGroup::settle() {
@@ -146,13 +150,13 @@ void WorkerGroup::await_callers_streams() const {
 }
 
 bool WorkerGroup::follows_history(const Call& call) const {
-  return !spec_.placement.schedule->exact && call.kind != Call::Kind::infer;
+  return !spec_.schedule->exact && call.kind != Call::Kind::infer;
 }
 
 std::shared_ptr<const StepProgram> WorkerGroup::step_program_for(const Call& call) {
   const auto make = [&] {
     auto step_program = std::make_shared<StepProgram>(
-        step_program_of(*spec_.placement.schedule, spec_.topology, call,
+        step_program_of(*spec_.schedule, spec_.topology, call,
                         follows_history(call) ? previous_step_program_.get() : nullptr));
     if (channel_ != nullptr) {
       step_program->transfers = order_transfers(spec_.topology, step_program->replica_programs);
@@ -166,10 +170,9 @@ std::shared_ptr<const StepProgram> WorkerGroup::step_program_for(const Call& cal
   return known ? known : known = make();
 }
 
-Message WorkerGroup::to_device(const Value& value, int replica, int chunk, bool channels_last) {
+Message WorkerGroup::to_device(const Value& value, int worker, bool channels_last) {
   const c10::InferenceMode normal_tensors(false);
   const Placement& placement = spec_.placement;
-  const int worker = placement.worker_of(replica, chunk);
   if (placement.is_here(worker)) {
     return millrace::to_device(value, placement.devices[worker], channels_last, backend_, router_);
   }
@@ -217,7 +220,7 @@ void WorkerGroup::submit(const std::shared_ptr<Job>& job) {
     shared_modes_.set_evaluating(job->evaluates());
   }
   job->fence = std::exchange(fence_, {});
-  job->unfinished += static_cast<int>(workers_.size()) + router_.carriers();
+  job->unfinished += static_cast<int>(workers_.size()) + router_.transfer_threads();
   for (const auto& [replica, gatherer] : gatherers_) {
     job->unfinished +=
         job->has_result() && job->step_program->replica_programs[replica].count > 0 ? 1 : 0;
@@ -226,7 +229,7 @@ void WorkerGroup::submit(const std::shared_ptr<Job>& job) {
   router_.put(job);
 }
 
-void WorkerGroup::add_times(std::vector<StageStats>& stages) {
+void WorkerGroup::add_stage_stats(std::vector<StageStats>& stages) {
   for (Worker& worker : workers_) {
     if (worker.number() < spec_.placement.stages()) {
       stages[worker.number()] = worker.stopwatch().totals();
@@ -269,7 +272,8 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
     return;
   }
   const c10::InferenceMode trainable_tensors(false);
-  const auto overwrite_those_of = [&](std::span<const Layer> layers, std::optional<Holder> holder) {
+  const auto overwrite_those_of = [&](std::span<const Layer> layers,
+                                      std::optional<ChunkId> holder) {
     for_each_tensor(layers, [&](const NamedTensor& named) {
       const auto found = weights.find(named.name);
       if (found != weights.end() && spec_.holder_of(named.tensor) == holder) {
@@ -279,7 +283,7 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
   };
   await_callers_streams();  // A chunk may still be copying a weight for its replica.
   on_callers_streams([&](Chunk& chunk) {
-    overwrite_those_of(spec_.layers_of(chunk.index()), Holder{chunk.replica(), chunk.index()});
+    overwrite_those_of(spec_.layers_of(chunk.index()), ChunkId{chunk.replica(), chunk.index()});
   });
   overwrite_those_of(spec_.layers, std::nullopt);
   await_callers_streams();  // As after a drain, the weights may then be used on any stream.

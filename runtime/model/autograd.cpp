@@ -1,71 +1,15 @@
 #include "runtime/model/autograd.h"
 
-#include <ATen/MemoryOverlap.h>
-#include <ATen/ops/stack.h>
+#include <ATen/ops/ones_like.h>
 #include <torch/csrc/autograd/autograd.h>
 #include <torch/csrc/autograd/functions/accumulate_grad.h>
 
 #include <algorithm>
-#include <cmath>
 #include <unordered_set>
 
 namespace millrace {
 
 namespace autograd = torch::autograd;
-
-Packed pack(const Value& value) {
-  Packed packed{.packing = {.form = value.form()}};
-  for (const at::Tensor& tensor : value.tensors()) {
-    if (!tensor.defined()) {
-      packed.packing.places.push_back(-1);
-      continue;
-    }
-    const auto earlier = std::ranges::find_if(
-        packed.tensors, [&](const auto& each) { return each.is_same(tensor); });
-    packed.packing.places.push_back(static_cast<int>(earlier - packed.tensors.begin()));
-    if (earlier == packed.tensors.end()) {
-      packed.tensors.push_back(tensor);
-      packed.packing.requires_grad.push_back(tensor.requires_grad());
-    }
-  }
-  for (int i = 0; packed.tensors.size() > 1 && i < std::ssize(packed.tensors); ++i) {
-    const at::Tensor& tensor = packed.tensors[i];
-    if (std::ranges::any_of(packed.tensors, [&](const at::Tensor& other) {
-          return !other.is_same(tensor) && other.has_storage() && tensor.has_storage() &&
-                 other.is_alias_of(tensor) &&
-                 at::get_overlap_status(other, tensor) != at::MemOverlapStatus::No;
-        })) {
-      packed.packing.overlapping.push_back(i);
-    }
-  }
-  return packed;
-}
-
-Value unpack(const Packed& packed) {
-  Tensors placed;
-  placed.reserve(packed.packing.places.size());
-  for (const int place : packed.packing.places) {
-    placed.push_back(place < 0 ? at::Tensor() : packed.tensors[place]);
-  }
-  return {packed.packing.form, std::move(placed)};
-}
-
-Tensors detached(const Tensors& tensors) {
-  Tensors result;
-  result.reserve(tensors.size());
-  for (const at::Tensor& tensor : tensors) {
-    result.push_back(tensor.defined() ? tensor.tensor_data() : tensor);
-  }
-  return result;
-}
-
-Tensors cloned(const Tensors& tensors) {
-  Tensors result = detached(tensors);
-  for (at::Tensor& tensor : result) {
-    tensor = tensor.defined() ? tensor.clone() : tensor;
-  }
-  return result;
-}
 
 AutogradInput start_graph(const Packed& packed) {
   const Tensors aliases = detached(packed.tensors);
@@ -129,29 +73,12 @@ Tensors leaves_of(const Tensors& outputs) {
   return leaves;
 }
 
-bool starts_finite(const at::Tensor& tensor) {
-  if (!tensor.defined() || !tensor.is_cpu() || tensor.layout() != at::kStrided ||
-      !tensor.is_non_overlapping_and_dense() || tensor._is_zerotensor()) {
-    return true;
+Tensors unit_seeds(const Tensors& outputs) {
+  Tensors seeds;
+  for (const at::Tensor& output : outputs) {
+    seeds.push_back(output.requires_grad() ? at::ones_like(output) : at::Tensor());
   }
-  const auto are_finite = [count = std::min<std::int64_t>(tensor.numel(), 256)](const auto* first) {
-    return std::count_if(first, first + count, [](auto each) { return std::isfinite(each); }) ==
-           count;
-  };
-  if (tensor.scalar_type() == at::kFloat) {
-    return are_finite(tensor.const_data_ptr<float>());
-  }
-  return tensor.scalar_type() != at::kDouble || are_finite(tensor.const_data_ptr<double>());
-}
-
-bool all_finite(std::span<const at::Tensor> tensors) {
-  Tensors verdicts;
-  for (const at::Tensor& tensor : tensors) {
-    if (tensor.defined() && tensor.is_floating_point()) {
-      verdicts.push_back((tensor.is_sparse() ? tensor._values() : tensor).isfinite().all());
-    }
-  }
-  return verdicts.empty() || at::stack(verdicts).all().item<bool>();
+  return seeds;
 }
 
 }  // namespace millrace

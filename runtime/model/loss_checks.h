@@ -5,7 +5,7 @@
 #include <span>
 
 #include "runtime/model/autograd.h"
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 
 // Losses that a pipeline would train wrongly. Both functions throw Error, with the cause.
 

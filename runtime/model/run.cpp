@@ -26,7 +26,7 @@ at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, 
     const RngScope draws(key);
     value = loss(output, target);
   } catch (...) {
-    throw Error("the loss failed: " + message_of(std::current_exception()));
+    std::throw_with_nested(Error("the loss failed: " + message_of(std::current_exception())));
   }
   if (!value.defined() || value.numel() != 1) {
     throw Error(fmt::format("the loss gave {} numbers; it must give their mean",
@@ -41,7 +41,7 @@ at::Tensor run_metric(const Metric& metric, const Value& output, const Value& ta
     const c10::NoGradGuard no_grad;
     value = metric(output, target);
   } catch (...) {
-    throw Error("the metric failed: " + message_of(std::current_exception()));
+    std::throw_with_nested(Error("the metric failed: " + message_of(std::current_exception())));
   }
   if (value.defined() && value.numel() != 1) {
     throw Error(fmt::format("the metric gave {} numbers; it must give their sum", value.numel()));

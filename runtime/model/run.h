@@ -6,14 +6,15 @@
 #include <stdexcept>
 #include <string>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/model/random.h"
 
 // Running users' code so that a failure says where it happened.
 
 namespace millrace {
 
-struct LayerFailure : std::runtime_error {
+/// Made inside a handler, it keeps the exception that the layer threw.
+struct LayerFailure : std::runtime_error, std::nested_exception {
   LayerFailure(std::string name, const std::string& message)
       : runtime_error(message), layer(std::move(name)) {}
 

@@ -5,7 +5,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/schedule.h"
 
 // State that several layers share, and what it means for a cut.

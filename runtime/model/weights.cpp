@@ -104,10 +104,9 @@ std::string first_few(std::span<const std::string> phrases) {
       shown < phrases.size() ? fmt::format(", and {} more", phrases.size() - shown) : "");
 }
 
-std::vector<std::string> load_weights(const torch::nn::Sequential& net, const TensorMap& weights,
-                                      bool partial) {
+std::vector<std::string> load_weights(const Model& model, const TensorMap& weights, bool partial) {
   TensorMap state;
-  for_each_tensor(flatten(net), [&](const NamedTensor& own) { state[own.name] = own.tensor; });
+  for_each_tensor(model.layers(), [&](const NamedTensor& own) { state[own.name] = own.tensor; });
   const auto [usable, mismatches] = match_weights(unwrapped(weights, state), state);
   if (!mismatches.empty() && (!partial || usable.empty())) {
     throw InvalidArgument("the weights do not fit the model: " + first_few(mismatches));

@@ -16,6 +16,9 @@ struct Schedule {
   bool exact = true;
   /// Whether it takes micro-batches, replicas, clipping, and weights that are tied across stages.
   bool accumulates = true;
+
+  /// Whether it runs `Op::backward_input` and `Op::backward_weights` in place of `Op::backward`.
+  bool splits_backward = false;
   /// The round that the history's latest call sets off.
   Round (*train)(const Topology&, const History&) = nullptr;
   /// What is left to do after it.

@@ -55,6 +55,7 @@ int zero_bubble_activations(const Topology& topology, int /*stage*/, int microba
 }  // namespace
 
 constinit const Schedule kZeroBubble{.name = "zero-bubble",
+                                     .splits_backward = true,
                                      .train = flushing<zero_bubble_order>,
                                      .activations = zero_bubble_activations};
 

@@ -6,9 +6,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <unordered_set>
-
-#include "runtime/model/placement.h"
 
 namespace millrace {
 
@@ -20,18 +17,18 @@ const void* memory_of(const at::Tensor& tensor) {
 
 }  // namespace
 
-ChunkState::ChunkState(const PipelineSpec& spec, const Holder& self) : spec_(spec), self_(self) {
-  std::unordered_set<const c10::TensorImpl*> borrowed;
+ChunkState::ChunkState(const ChunkSpec& spec) : spec_(spec) {
+  TensorSet borrowed;
   for (const auto& [tie, weights] : spec.tied_weights) {
     for (const at::Tensor& weight : weights) {
-      if (tie.borrower == self.chunk) {
+      if (tie.borrower == spec.index) {
         borrowed.insert(weight.unsafeGetTensorImpl());
       }
     }
   }
 
-  std::unordered_set<const c10::TensorImpl*> seen;
-  for (const Layer& layer : spec.layers_of(self.chunk)) {
+  TensorSet seen;
+  for (const Layer& layer : spec.layers()) {
     for (const NamedTensor& parameter : layer.parameters) {
       if (seen.insert(parameter.tensor.unsafeGetTensorImpl()).second) {
         parameters_.push_back(parameter);
@@ -54,7 +51,8 @@ ChunkState::ChunkState(const PipelineSpec& spec, const Holder& self) : spec_(spe
   }
 }
 
-void ChunkState::place(at::Device memory, bool channels_last) {
+void ChunkState::place() {
+  const at::Device memory = spec_.memory;
   release();
   rearranged_.clear();
   leaves_.clear();
@@ -66,17 +64,17 @@ void ChunkState::place(at::Device memory, bool channels_last) {
       throw InvalidArgument(
           fmt::format("'{}' has changed its dtype or shape; make a new pipeline", name));
     }
-    data_.push_back(placed(parameter, memory, channels_last, /*copy=*/!holds(parameter)));
+    data_.push_back(placed(parameter, memory, spec_.channels_last, /*copy=*/!holds(parameter)));
     if (holds(parameter)) {
       if (parameter.is_contiguous() && parameter.strides() != data_.back().strides()) {
         rearranged_.push_back(index_of(parameter));
       }
       parameter.set_data(data_.back());
     }
-    // WeightStash point a leaf at other memory, which must not happen to one that other threads
-    // read.
-    const bool shares_versions =
-        !spec_.placement.schedule->exact && parameter.requires_grad() && spec_.is_shared(parameter);
+    // The weight stash points a leaf at other memory, which must not happen to one that other
+    // threads read.
+    const bool shares_versions = !spec_.schedule->exact && parameter.requires_grad() &&
+                                 spec_.shared.contains(parameter.unsafeGetTensorImpl());
     at::Tensor leaf = parameter;
     if (!holds(parameter) || shares_versions) {
       leaf = data_.back().variable_data().set_requires_grad(parameter.requires_grad());

@@ -7,31 +7,35 @@
 #include <unordered_map>
 #include <vector>
 
-#include "runtime/engine/pipeline_spec.h"
-#include "runtime/model/autograd.h"
 #include "runtime/model/parameter_replicas.h"
+#include "runtime/stage/chunk_spec.h"
 
 namespace millrace {
 
 /// The parameters and buffers of one chunk's layers, each once. Parameters have indices: first
-/// those that the chunk owns and updates, then those that it borrows. It computes with the user's
-/// tensor objects where it is their Holder, and otherwise with replicas.
+/// those that the chunk owns and updates, then the tied ones that it borrows from an earlier chunk.
+///
+/// The chunk computes with the model's own tensor objects, or with a ParameterReplica where another
+/// chunk in this process already uses that object.
 class ChunkState {
  public:
-  ChunkState(const PipelineSpec& spec, const Holder& self);
+  explicit ChunkState(const ChunkSpec& spec);
 
-  /// Moves the state to `memory`, and looks anew at what the user has made of it. The holders
-  /// come first. Throws InvalidArgument if a parameter no longer fits its
-  /// optimizer state.
-  void place(at::Device memory, bool channels_last);
-  /// Leaves the state on its device, but in the layout that the user gave it.
+  /// Moves the tensors to the chunk's device, as the user has left them. Call it on earlier chunks
+  /// first. Throws InvalidArgument if a parameter has changed its dtype or shape.
+  void place();
+
+  /// Leaves the tensors on their device, but in the memory format that the user gave them.
   void give_back();
-  /// After `give_back`, frees the memory that only this chunk has.
+
+  /// After `give_back`, frees the memory that the model itself does not use.
   void release();
-  /// Whether the user's tensors have changed at most their numbers since `give_back`, and nothing
-  /// has been released.
+
+  /// Whether the user has changed at most the tensors' values since `give_back`, and `release` has
+  /// not been called.
   [[nodiscard]] bool is_as_given_back() const;
-  /// Then, in place of `place`: takes those numbers into the memory that the state had before.
+
+  /// If that is so, this can replace `place`. It copies the values to the addresses that they had.
   void take_again();
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }
@@ -42,27 +46,32 @@ class ChunkState {
   [[nodiscard]] int index_of(const at::Tensor& parameter) const {
     return indices_.at(parameter.unsafeGetTensorImpl());
   }
+
   /// By index, what autograd differentiates; undefined for a frozen parameter.
   [[nodiscard]] const Tensors& leaves() const { return leaves_; }
-  /// By index, the numbers themselves, outside autograd.
+
+  /// By index, the master weights, outside autograd.
   [[nodiscard]] const Tensors& data() const { return data_; }
+
   [[nodiscard]] std::span<const ParameterReplica> replicas() const { return replicas_; }
-  /// Whether an update or a forward pass could change this tensor's numbers.
+
+  /// Whether an update or a forward pass could change this tensor's values.
   [[nodiscard]] bool shares_memory_with(const at::Tensor& tensor) const;
 
   [[nodiscard]] const Tensors& buffers() const { return buffers_; }
   void restore_buffers(const Tensors& copies) const;
-  /// Calls `work` with `others` in the buffers' place, and leaves in them what it made of those.
-  /// If they are empty, the buffers stay.
+
+  /// Swaps `others` with the buffers for the time of `work`, unless `others` is empty.
   void with_buffers(Tensors& others, c10::function_ref<void()> work) const;
-  /// Whether a layer has ever given a buffer new memory, in place of changing its numbers.
+
+  /// Whether a layer has ever given a buffer new memory, instead of changing it in place.
   bool buffers_move();
 
  private:
-  /// One of the user's tensors, as it was when it was given back.
+  /// One of the model's tensors, as it was at `give_back`.
   struct Given {
     at::Tensor tensor;
-    /// Holding it keeps its address from being reused.
+    /// Holding the memory keeps its address from being reused.
     at::Tensor memory;
     bool requires_grad = false;
     /// Autograd's count of in-place changes.
@@ -70,22 +79,22 @@ class ChunkState {
   };
 
   [[nodiscard]] bool holds(const at::Tensor& tensor) const {
-    return spec_.holder_of(tensor) == self_;
+    return !spec_.held_by_another.contains(tensor.unsafeGetTensorImpl());
   }
 
-  const PipelineSpec& spec_;
-  Holder self_;
+  const ChunkSpec& spec_;
   std::vector<NamedTensor> parameters_;
-  /// Each one's dtype and shape at the start.
+  /// Each parameter's dtype and shape at the start.
   std::vector<std::pair<at::ScalarType, std::vector<std::int64_t>>> kinds_;
   std::size_t owned_ = 0;
   std::unordered_map<const c10::TensorImpl*, int> indices_;
   Tensors users_buffers_;
-  /// Those, or their replicas.
+
+  /// The user's buffers, or their replicas.
   Tensors buffers_;
   std::vector<const void*> buffer_memory_;
   bool buffers_move_ = false;
-  /// The indices of the parameters that the user had contiguous.
+  /// The indices of the parameters that `place` has made channels-last.
   std::vector<int> rearranged_;
   std::optional<std::vector<Given>> given_;
   Tensors leaves_;

@@ -7,12 +7,16 @@
 
 namespace millrace {
 
-StageOptimizer::StageOptimizer(const PipelineSpec& spec, int chunk, const ChunkState& state,
-                               at::Device memory)
+bool takes_trial_steps(const Options& options) {
+  const OnlineRule usual;
+  return options.schedule == kOnline.name && options.online.damping == usual.damping &&
+         options.online.reach == usual.reach &&
+         !std::holds_alternative<CustomOptimizer>(options.optimizer);
+}
+
+StageOptimizer::StageOptimizer(const ChunkSpec& spec, const ChunkState& state)
     : spec_(spec),
-      chunk_(chunk),
       state_(state),
-      memory_(memory),
       gradients_(state.size()),
       updater_(spec.options, state.owned()),
       takes_trial_steps_(takes_trial_steps(spec.options)) {}
@@ -20,8 +24,8 @@ StageOptimizer::StageOptimizer(const PipelineSpec& spec, int chunk, const ChunkS
 void StageOptimizer::restart() {
   upstream_squared_norm_.reset();
   clipped_squared_norm_.reset();
-  if (weight_stash_.is_reserved()) {
-    weight_stash_.restart();
+  if (stash_.is_reserved()) {
+    stash_.restart();
     return;
   }
   const Topology& topology = spec_.topology;
@@ -30,7 +34,7 @@ void StageOptimizer::restart() {
   borrowed_.clear();
   for (int i = 0; i < std::ssize(state_.leaves()); ++i) {
     const bool is_borrowed = i >= std::ssize(state_.owned());
-    if (state_.leaves()[i].defined() && !(is_borrowed && spec_.placement.schedule->exact)) {
+    if (state_.leaves()[i].defined() && !(is_borrowed && spec_.schedule->exact)) {
       weights.push_back({state_.parameters()[i].name, state_.leaves()[i]});
       versioned_.push_back(i);
       if (is_borrowed) {
@@ -39,33 +43,31 @@ void StageOptimizer::restart() {
     }
   }
   pending_in_owners_.assign(borrowed_.size(), 0);
-  weight_stash_ =
-      WeightStash(std::move(weights), borrowed_.size(),
-                  {.is_delayed = spec_.placement.schedule->delay(topology, stage(), 1) > 0,
-                   .always_copies = topology.max_unlabelled > 0 || !borrowed_.empty(),
-                   .reach = rule().reach,
-                   .damping = rule().damping});
+  stash_ = WeightStash(std::move(weights), borrowed_.size(),
+                       {.is_delayed = spec_.schedule->delay(topology, spec_.stage(), 1) > 0,
+                        .always_copies = topology.max_unlabelled > 0 || !borrowed_.empty(),
+                        .reach = rule().reach,
+                        .damping = rule().damping});
 }
 
 OnlineRule StageOptimizer::rule() const {
-  return spec_.placement.schedule == &kOnline ? spec_.options.online
-                                              : OnlineRule{.reach = 0, .ramp = 0};
+  return spec_.schedule == &kOnline ? spec_.options.online : OnlineRule{.reach = 0, .ramp = 0};
 }
 
-void StageOptimizer::expect_update(const Job& job) {
-  const int microbatches = job.step_program->replica_programs.front().history.first_microbatches();
+void StageOptimizer::expect_update(std::int64_t batch, std::int64_t step, double lr,
+                                   int microbatches) {
   const double ramp_steps = static_cast<double>(rule().ramp) *
-                            spec_.placement.schedule->delay(spec_.topology, stage(), microbatches) /
+                            spec_.schedule->delay(spec_.topology, spec_.stage(), microbatches) /
                             microbatches;
-  const auto steps = static_cast<double>(job.step + 1);
-  due_[job.batch] = {job.step, steps < ramp_steps ? job.lr * steps / ramp_steps : job.lr};
+  const auto steps = static_cast<double>(step + 1);
+  due_[batch] = {step, steps < ramp_steps ? lr * steps / ramp_steps : lr};
   for (int& pending : pending_in_owners_) {
     ++pending;
   }
 }
 
-WeightStash::Version StageOptimizer::version_for(const Work& work) {
-  const int own = due_.contains(work.batch) ? 1 : 0;
+WeightStash::Version StageOptimizer::version_for(std::int64_t batch) {
+  const int own = due_.contains(batch) ? 1 : 0;
   const int pending = static_cast<int>(due_.size()) - own;
   // Each costs a step and a copy of the weights, so the next waits for twice the evidence.
   if (takes_trial_steps_ && !versioned_.empty() && pending == 1 && summed_.microbatches > 0 &&
@@ -77,7 +79,7 @@ WeightStash::Version StageOptimizer::version_for(const Work& work) {
   for (int& each : in_owners) {
     each -= own;
   }
-  return weight_stash_.current(pending, in_owners);
+  return stash_.current(pending, in_owners);
 }
 
 void StageOptimizer::count(double share) {
@@ -90,19 +92,20 @@ void StageOptimizer::take_trial_step() {
   gradients.resize(state_.owned().size());
   // Part of a tied weight's gradient comes only with the end of the batch.
   for (const auto& [tie, weights] : spec_.tied_weights) {
-    for (std::size_t i = 0; tie.owner == chunk_ && i < weights.size(); ++i) {
+    for (std::size_t i = 0; tie.owner == spec_.index && i < weights.size(); ++i) {
       gradients[state_.index_of(weights[i])].reset();
     }
   }
-  at::Tensor scale = at::full({}, 1 / summed_.share, at::TensorOptions(memory_).dtype(at::kDouble));
+  at::Tensor scale =
+      at::full({}, 1 / summed_.share, at::TensorOptions(spec_.memory).dtype(at::kDouble));
   if (spec_.topology.clips) {
-    at::Tensor total = squared_norm(gradients, memory_).mul(scale.square());
+    at::Tensor total = squared_norm(gradients, spec_.memory).mul(scale.square());
     if (clipped_squared_norm_.defined()) {
       total = total.maximum(clipped_squared_norm_);
     }
     scale = scale.mul(clip_factor(spec_.options.clip_norm, total));
   }
-  weight_stash_.amend_prediction([&](const Tensors& predicted) {
+  stash_.amend_prediction([&](const Tensors& predicted) {
     Tensors results(state_.size());
     for (std::size_t i = 0; i < predicted.size(); ++i) {
       results[versioned_[i]] = predicted[i];
@@ -111,10 +114,10 @@ void StageOptimizer::take_trial_step() {
   });
 }
 
-void StageOptimizer::drop_graphs() {
+void StageOptimizer::release() {
   update_graph_.reset();
   graph_gradients_ = gradients_.settle({}, {});
-  weight_stash_ = {};
+  stash_ = {};
 }
 
 void StageOptimizer::capture_update(Stream& stream, std::span<const int> parameters) {
@@ -122,7 +125,7 @@ void StageOptimizer::capture_update(Stream& stream, std::span<const int> paramet
   if (parameters.empty() || !updater_.takes_rate_as_tensor()) {
     return;
   }
-  graph_lr_ = at::zeros({}, at::TensorOptions(memory_).dtype(at::kFloat));
+  graph_lr_ = at::zeros({}, at::TensorOptions(spec_.memory).dtype(at::kFloat));
   updater_.make_state(state_.data(), graph_gradients_);
   update_graph_ =
       stream.capture([&] { updater_.step(state_.data(), graph_gradients_, graph_lr_); }, {});
@@ -180,8 +183,8 @@ Messages StageOptimizer::gather(const Action& action, Messages in) {
     }
   }
   if (spec_.topology.clips) {
-    squared_norm_ = squared_norm(gradients_.sums(), memory_);
-    if (!spec_.placement.schedule->exact) {
+    squared_norm_ = squared_norm(gradients_.sums(), spec_.memory);
+    if (!spec_.schedule->exact) {
       own_squared_norms_[action.work.batch] = squared_norm_;
     }
     if (downstream.defined()) {
@@ -215,7 +218,7 @@ Messages StageOptimizer::pass_norm(const Action& action, const Messages& in) {
 Messages StageOptimizer::update(const Action& action) {
   const double lr = due_.extract(action.work.batch).mapped().lr;
   summed_ = {};
-  weight_stash_.update([&] { step(gradients_.remove_all(), lr); });
+  stash_.update([&] { step(gradients_.remove_all(), lr); });
   Messages out;
   for (const MessageId& id : action.out) {
     Tensors weights;
@@ -232,7 +235,7 @@ void StageOptimizer::adopt_tied(const Action& action, const Messages& in) {
     auto weight = in[i].payload.tensors.begin();
     for (const int index : parameters_in(action.in[i])) {
       if (const auto borrowed = std::ranges::find(borrowed_, index); borrowed != borrowed_.end()) {
-        weight_stash_.adopt(borrowed - borrowed_.begin(), *weight);
+        stash_.adopt(borrowed - borrowed_.begin(), *weight);
         --pending_in_owners_[borrowed - borrowed_.begin()];
       } else if (weight->defined()) {
         state_.data()[index].copy_(*weight);

@@ -5,8 +5,7 @@
 #include <memory>
 #include <vector>
 
-#include "runtime/engine/job.h"
-#include "runtime/engine/pipeline_spec.h"
+#include "runtime/comm/message.h"
 #include "runtime/stage/chunk_state.h"
 #include "runtime/stage/gradients.h"
 #include "runtime/stage/updater.h"
@@ -14,41 +13,51 @@
 
 namespace millrace {
 
-using Messages = std::vector<Message>;
+/// Whether "online" predicts an update by running the optimizer on part of its gradient.
+bool takes_trial_steps(const Options& options);
 
-/// What happens to one chunk's gradients after the backward pass: summing, tied weights, clipping
-/// and the update. The functions named after an Op take its `in` and give its `out`.
+/// All that happens to one chunk's gradients after the backward pass: summing, tied weights,
+/// clipping and the update. It also decides which version of the weights a micro-batch runs on.
 class StageOptimizer {
  public:
-  StageOptimizer(const PipelineSpec& spec, int chunk, const ChunkState& state, at::Device memory);
+  StageOptimizer(const ChunkSpec& spec, const ChunkState& state);
 
-  /// Starts a stream from the weights as they are now.
+  /// Starts from the weights as they are now, with no update pending.
   void restart();
-  /// Frees what outlives a stream for the graphs' sake. A restart must come before the next batch.
-  void drop_graphs();
-  WeightStash& versions() { return weight_stash_; }
+
+  /// Frees the versions and the update's graph. Call `restart` before the next batch.
+  void release();
+
+  WeightStash& stash() { return stash_; }
   Updater& updater() { return updater_; }
 
-  /// Before the passes of a job that will end in an update.
-  void expect_update(const Job& job);
-  /// The weights for a micro-batch that starts now.
-  WeightStash::Version version_for(const Work& work);
-  /// After the backward pass of a micro-batch that has this share of its batch's loss.
+  /// Announces a batch's update, before its passes. `microbatches` is the count that the schedule's
+  /// delays go by.
+  void expect_update(std::int64_t batch, std::int64_t step, double lr, int microbatches);
+
+  /// The weights for a micro-batch of that batch that starts now.
+  WeightStash::Version version_for(std::int64_t batch);
+
+  /// Notes that a micro-batch with this share of its batch's loss has run backward.
   void count(double share);
 
+  // `parameters` are indices into the ChunkState.
   void add(std::span<const int> parameters, Tensors gradients);
   Tensors take_gradients(std::span<const int> parameters) { return gradients_.remove(parameters); }
+
   [[nodiscard]] const Tensors& gradients() const { return gradients_.sums(); }
-  /// As the latest `clip` knew it.
-  [[nodiscard]] const at::Tensor& whole_squared_norm() const { return clipped_squared_norm_; }
-  [[nodiscard]] std::int64_t step_of(std::int64_t batch) const { return due_.at(batch).step; }
   void drop_gradients() { gradients_.remove_all(); }
 
-  /// Until `drop_graphs`, an update of just these parameters comes from a graph, if the optimizer
-  /// allows that.
+  /// The squared norm of the whole model's gradient, as the latest `clip` knew it.
+  [[nodiscard]] const at::Tensor& whole_squared_norm() const { return clipped_squared_norm_; }
+  [[nodiscard]] std::int64_t step_of(std::int64_t batch) const { return due_.at(batch).step; }
+
+  /// Until `release`, an update of exactly these parameters comes from a CUDA graph, if the
+  /// optimizer allows that.
   void capture_update(Stream& stream, std::span<const int> parameters);
   [[nodiscard]] std::int64_t replayed_updates() const { return replayed_updates_; }
 
+  // Each carries out the Op of its name: it takes the action's `in`, and returns its `out`.
   Messages share_tied(const Action& action);
   Messages gather(const Action& action, Messages in);
   Messages clip(const Action& action, const Messages& in);
@@ -57,18 +66,20 @@ class StageOptimizer {
   void adopt_tied(const Action& action, const Messages& in);
 
  private:
-  [[nodiscard]] int stage() const { return spec_.topology.stage_of(chunk_); }
+  struct DueUpdate {
+    std::int64_t step;
+    double lr;
+  };
+
   [[nodiscard]] OnlineRule rule() const;
   void step(const Tensors& gradients, double lr);
-  /// Predicts the next update from the part of its gradient that is there.
+  /// Predicts the next update from the part of its gradient that has been summed.
   void take_trial_step();
-  /// The parameters that a message about tied weights lists.
+  /// The indices of the tied weights that a message is about.
   [[nodiscard]] std::vector<int> parameters_in(const MessageId& id) const;
 
-  const PipelineSpec& spec_;
-  int chunk_;
+  const ChunkSpec& spec_;
   const ChunkState& state_;
-  at::Device memory_;
   Gradients gradients_;
   Updater updater_;
   bool takes_trial_steps_;
@@ -76,30 +87,26 @@ class StageOptimizer {
   struct {
     double share = 0;
     int microbatches = 0;
-    /// Their count at the latest trial step.
+    /// The value of `microbatches` at the latest trial step.
     int at_trial_step = 0;
   } summed_;
-  WeightStash weight_stash_;
-  /// The indices of its weights.
+  WeightStash stash_;
+  /// The indices of the stash's weights.
   std::vector<int> versioned_;
-  struct Due {
-    std::int64_t step;
-    double lr;
-  };
-  /// The updates to come, by batch.
-  std::map<std::int64_t, Due> due_;
-  /// Of this chunk and all later ones, between `gather` and `clip`.
+  /// By batch.
+  std::map<std::int64_t, DueUpdate> due_;
+  /// The squared norm of this and all later chunks' gradients, between `gather` and `clip`.
   at::Tensor squared_norm_;
-  // Under an asynchronous schedule.
+  at::Tensor clipped_squared_norm_;
+
+  // Only under an asynchronous schedule.
   /// The indices of the trainable weights that it borrows, and for each the updates to come.
   std::vector<int> borrowed_;
   std::vector<int> pending_in_owners_;
-  /// This chunk's own, by batch, until `pass_norm`.
+  /// This chunk's squared norms, by batch, until `pass_norm`.
   std::map<std::int64_t, at::Tensor> own_squared_norms_;
-  /// Of the earlier chunks, for the latest batch that all of them have applied.
+  /// The earlier chunks' squared norm, for the latest batch that all of them have applied.
   at::Tensor upstream_squared_norm_;
-  /// What the latest update was clipped by.
-  at::Tensor clipped_squared_norm_;
 
   // A graph of the update, and the memory that it reads.
   std::unique_ptr<Graph> update_graph_;

@@ -22,7 +22,7 @@
 #include <algorithm>
 #include <deque>
 
-#include "runtime/model/placement.h"
+#include "runtime/util/tensors.h"
 
 namespace millrace {
 namespace {

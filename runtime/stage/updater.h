@@ -9,7 +9,7 @@
 #include <string>
 #include <vector>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/stage/optimizer_settings.h"
 
 namespace millrace {

@@ -98,11 +98,11 @@ std::vector<WeightStash::Version> WeightStash::reserve(int count) {
   return versions;
 }
 
-void WeightStash::bind(const Version& version) {
-  if (std::exchange(bound_, version.get()) == version.get()) {
+void WeightStash::bind(const Tensors* version) {
+  if (std::exchange(bound_, version) == version) {
     return;
   }
-  const Tensors& data = version ? *version : masters_;
+  const Tensors& data = version != nullptr ? *version : masters_;
   for (std::size_t i = 0; i < weights_.size(); ++i) {
     weights_[i].tensor.set_data(data[i]);
   }

@@ -12,7 +12,6 @@
 #include <thread>
 
 #include "partition/measure/pass_timer.h"
-#include "partition/measure/peak_memory.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 #include "tests/support/clocked_stream.h"
@@ -42,8 +41,8 @@ Options staged(int stages, const std::string& schedule) {
   return options;
 }
 
-Planning report(const Net& net, const Batch& batch, const Options& options,
-                Backend& backend = system_backend()) {
+PlanReport report(const Net& net, const Batch& batch, const Options& options,
+                  Backend& backend = system_backend()) {
   return plan_model({flatten(net), batch, backend}, options, Purpose::report);
 }
 
@@ -120,9 +119,9 @@ TEST(Planner, PredictsPeakMemoryUnderEverySchedule) {
     options.balance = {24, 24};
     options.memory_limit = 1 << 30;
     options.max_in_flight = 1;
-    const Planning planning = plan_model({layers, batch, system_backend()}, options, Purpose::plan);
-    TimedRun timed_run(layers, batch, planning.plan, options, system_backend());
-    const auto measured = measure_peak_memory(timed_run, system_backend());
+    const PlanReport planning =
+        plan_model({layers, batch, system_backend()}, options, Purpose::plan);
+    const auto measured = measure_peak_memory(Model(layers), batch, planning.plan, options);
     for (int stage = 0; stage < 2; ++stage) {
       EXPECT_NEAR(planning.estimate.stages[stage].bytes / measured[stage].value(), 1, 0.15)
           << schedule << ", stage " << stage;
@@ -205,7 +204,7 @@ TEST(Planner, AutoReplicasCopiesAModelThatNoCutCanDivide) {
   Options options = staged(0, "1f1b");
   options.devices = {"cuda"};
   options.auto_replicas = true;
-  const Planning planning = report(mlp(1).map(slow), vector_batch(8), options, backend);
+  const PlanReport planning = report(mlp(1).map(slow), vector_batch(8), options, backend);
   EXPECT_EQ(planning.plan.replicas, 2);
   EXPECT_THAT(planning.plan.devices, testing::ElementsAre("cuda:0", "cuda:1"));
 
@@ -222,7 +221,7 @@ TEST(Planner, ProfilesEachKindOfGpuAndRespectsItsMemory) {
        .gpu_kinds = {{"big", 1 << 30}, {"big", 1 << 30}, {"small", 10 * kBytesAnActivation}}});
   Options options = staged(3, "online");
   options.devices = {"cuda"};
-  const Planning planning = report(net, batch, options, backend);
+  const PlanReport planning = report(net, batch, options, backend);
   EXPECT_THAT(planning.profile.devices,
               testing::ElementsAre(testing::Field(&DeviceProfile::name, "big"),
                                    testing::Field(&DeviceProfile::name, "small")));

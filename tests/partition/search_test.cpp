@@ -265,12 +265,12 @@ TEST(Search, CorrectsTheCutByWhatWholeStagesTook) {
   const CandidateCut even = best_cuts(uniform(12), candidates).at(0);
   const Timing usual{.chunks = {{18, 36, 0}, {6, 12, 0}}};
   const Timing disturbed{.chunks = {{18, 36, 0}, {600, 1200, 0}}};
-  std::vector<TimedCandidateCut> runs(8, {even, usual});
+  std::vector<TimedCut> runs(8, {even, usual});
   runs[1].timing = disturbed;
   EXPECT_THAT(chosen(calibrate(uniform(12), candidates, runs), candidates[0]), ElementsAre(4, 8));
 
   // One run on a core that happens to be a third slower moves no cut.
-  const std::vector<TimedCandidateCut> once{{even, {.chunks = {{9, 18, 0}, {6, 12, 0}}}}};
+  const std::vector<TimedCut> once{{even, {.chunks = {{9, 18, 0}, {6, 12, 0}}}}};
   EXPECT_THAT(chosen(calibrate(uniform(12), candidates, once), candidates[0]), ElementsAre(6, 6));
 }
 

@@ -85,10 +85,10 @@ TEST(Launch, ReadsSlurmsNodeLists) {
   EXPECT_EQ(first_host_of("r[1-2]-n[03-04].ib"), "r1-n03.ib");
 }
 
-TEST(WorkerDevices, GivesEachProcessAGpuOfItsHost) {
+TEST(Placement, GivesEachProcessAGpuOfItsHost) {
   const auto gpu = [](int number) { return at::Device(at::kCUDA, number); };
   const RankInfos rank_infos{{"a", "", 1, 2}, {"b", "", 1, 4}, {"a", "", 1, 2}, {"b", "", 1, 4}};
-  const WorkerDevices any = place_across_ranks(rank_infos, 6, {gpu(0)}, /*any_gpus=*/true, 0);
+  const Placement any = place_across_ranks(rank_infos, 6, {gpu(0)}, /*any_gpus=*/true, 0);
   EXPECT_THAT(any.ranks, testing::ElementsAre(0, 0, 1, 2, 2, 3));
   EXPECT_EQ(any.devices, std::vector({gpu(0), gpu(0), gpu(0), gpu(1), gpu(1), gpu(1)}));
   EXPECT_EQ(place_across_ranks(rank_infos, 4, {gpu(3), gpu(3), gpu(1)}, false, 0).devices,
@@ -97,7 +97,7 @@ TEST(WorkerDevices, GivesEachProcessAGpuOfItsHost) {
               throws<InvalidArgument>("one kind"));
 }
 
-TEST(WorkerDevices, SharesCoresOnlyAmongTheProcessesThatHaveThemInCommon) {
+TEST(Placement, SharesCoresOnlyAmongTheProcessesThatHaveThemInCommon) {
   const auto threads = [](const RankInfos& rank_infos, int workers, int given = 0) {
     return place_across_ranks(rank_infos, workers, {at::kCPU}, true, given).threads_per_cpu_stage;
   };

@@ -308,7 +308,7 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
     for (int batch = 0; batch <= std::ssize(stream); ++batch) {
       const Call call{batch < std::ssize(stream) ? Call::Kind::train : Call::Kind::drain,
                       options.microbatches};
-      step_program = step_program_of(*spec.placement.schedule, spec.topology, call,
+      step_program = step_program_of(*spec.schedule, spec.topology, call,
                                      batch == 0 ? nullptr : &step_program);
       std::ranges::move(crossings_of(spec.placement, spec.topology, step_program),
                         std::back_inserter(expected));

@@ -9,7 +9,7 @@
 
 #include <cstdlib>
 
-#include "runtime/comm/serialize.h"
+#include "runtime/comm/control_channel.h"
 #include "runtime/engine/control_server.h"
 
 namespace millrace::test {
@@ -64,35 +64,26 @@ class OtherRanks : public testing::Environment {
 };
 [[maybe_unused]] const auto* const kOtherRanks = testing::AddGlobalTestEnvironment(new OtherRanks);
 
-Packet from_rank_0(const Packet& packet) {
+template <class Value>
+Value from_rank_0(const Value& value) {
   World* const world = world_of({});
-  if (world != nullptr && !world->leads()) {
-    return world->receive(0);
-  }
-  if (world != nullptr) {
-    world->broadcast(packet);
-  }
-  return packet;
+  return world == nullptr ? value : ControlChannel(*world).share(value);
 }
 
 }  // namespace
 
-State shared(const State& state) {
-  Packet packet;
-  packet.text = enclose(state, packet);
-  packet = from_rank_0(packet);
-  return enclosed_tensors(packet.text, packet);
-}
+State shared(const State& state) { return from_rank_0(state); }
 
-bool shared(bool verdict) { return from_rank_0({Json(verdict)}).text; }
+bool shared(bool verdict) { return from_rank_0(verdict); }
 
 void lead_or_follow(const Net& net, const Plan& plan, const Options& options, Backend& backend,
                     const std::function<void(Engine&)>& use) {
+  const Cluster cluster(backend, world_of(options));
   if (rank() > 0) {
-    ControlServer(flatten(net), plan, options, backend).follow_to_the_end();
+    ControlServer(flatten(net), plan, options, cluster).serve_to_the_end();
     return;
   }
-  Engine engine(flatten(net), plan, options, backend);
+  Engine engine(flatten(net), plan, options, cluster);
   use(engine);
 }
 

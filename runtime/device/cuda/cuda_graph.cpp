@@ -3,8 +3,8 @@
 #include <c10/cuda/CUDAFunctions.h>
 #include <c10/util/ScopeExit.h>
 
+#include "runtime/device/backend.h"
 #include "runtime/device/cuda/cuda_stream.h"
-#include "runtime/device/ruined_capture.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {
@@ -55,8 +55,8 @@ std::unique_ptr<Graph> CudaStream::capture(c10::function_ref<void()> work,
   } catch (...) {
     // The allocator may still point at it.
     std::ignore = captured.release();
-    throw RuinedCapture("capturing a CUDA graph failed beyond repair; turn the graphs off: " +
-                        message_of(failure ? failure : std::current_exception()));
+    throw FatalCaptureError("capturing a CUDA graph failed beyond repair; turn the graphs off: " +
+                            message_of(failure ? failure : std::current_exception()));
   }
   if (failure) {
     std::rethrow_exception(failure);

@@ -127,7 +127,12 @@ class Runner : public Mirror {
     try {
       executor_.run(stack);
     } catch (const std::exception& error) {
-      throw Error(without_tracebacks(error.what()));
+      // TorchScript's interpreter passes on only the text of what an operator throws.
+      const std::string message = without_tracebacks(error.what());
+      if (message.find("out of memory") != std::string::npos) {
+        throw DoesNotFit(message);
+      }
+      throw Error(message);
     }
     for (ReboundBuffer& buffer : rebound_) {
       buffer.after_forward();

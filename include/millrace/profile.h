@@ -10,13 +10,13 @@
 
 namespace millrace {
 
-/// What is the same on every device.
+/// A layer's sizes, which are the same on every device.
 struct LayerSizes {
   std::string name{};
   std::int64_t parameters = 0;
-  /// With the buffers.
+  /// Includes the buffers.
   std::int64_t parameter_bytes = 0;
-  /// Of the trainable parameters.
+  /// Counts only the trainable parameters.
   std::int64_t gradient_bytes = 0;
   std::int64_t optimizer_bytes = 0;
   /// What crosses a cut after this layer, and what comes back.
@@ -26,6 +26,7 @@ struct LayerSizes {
   bool operator==(const LayerSizes&) const = default;
 };
 
+/// A layer's times and memory on one kind of device.
 struct LayerCost {
   double forward = 0;
   double backward = 0;
@@ -35,11 +36,11 @@ struct LayerCost {
   double update = 0;
   /// One pass over the trainable weights, as for a version or a sum of gradients.
   double copy = 0;
-  /// Saved for the backward pass by this layer, and by no earlier one.
+  /// What this layer saves for the backward pass, unless an earlier layer has saved it already.
   std::int64_t activation_bytes = 0;
   /// The part of the cut that no layer has saved yet.
   std::int64_t unsaved_cut_bytes = 0;
-  /// Needed only while one of its passes runs, apart from its weights' gradients.
+  /// Memory that it needs only while one of its passes runs, not counting weight gradients.
   std::int64_t workspace_bytes = 0;
   /// The part of its input that is neither saved nor passed on.
   std::int64_t dropped_bytes = 0;
@@ -69,7 +70,7 @@ struct LinkProfile {
   double latency = 0;
   /// In bytes a second.
   double bandwidth = 1;
-  /// Otherwise both stages use one memory.
+  /// False if both stages use the same memory, so that nothing is copied.
   bool copies = true;
 
   [[nodiscard]] double seconds_for(double bytes) const { return latency + bytes / bandwidth; }
@@ -92,11 +93,11 @@ struct Profile {
   int rows = 1;
   bool trains = true;
   bool channels_last = false;
-  /// With the target.
+  /// Includes the target.
   std::int64_t input_bytes = 0;
   std::vector<LayerSizes> layers{};
   std::vector<Sharing> shared_buffers{};
-  /// Only trainable ones.
+  /// Lists only trainable weights.
   std::vector<Sharing> tied_weights{};
   std::vector<DeviceProfile> devices{};
   std::vector<LinkProfile> links{};
@@ -122,5 +123,65 @@ struct Profile {
 std::string to_json(const Profile& profile);
 /// Throws InvalidArgument, naming the field at fault.
 Profile profile_from_json(std::string_view text);
+
+/// Where one stage of the first replica runs.
+struct StageDevice {
+  /// An index into `Profile::devices`.
+  int kind = 0;
+  /// Stages with the same number share a device.
+  int device = 0;
+  /// How many of those stages the device runs at full speed at once, after the other replicas have
+  /// taken their share.
+  double lanes = 1;
+  double memory_limit = 0;
+  /// To the next stage, or from the last to the first.
+  LinkProfile link{};
+  /// To the stage's other replicas.
+  LinkProfile replica_link{};
+  /// Whether those form a ring to sum their gradients. Otherwise all send to the first.
+  bool reduces_in_a_ring = true;
+};
+
+/// A chunk's time for one batch.
+struct ChunkSeconds {
+  double forward = 0;
+  double backward = 0;
+  double update = 0;
+  double reduce = 0;
+
+  [[nodiscard]] double total() const { return forward + backward + update + reduce; }
+};
+
+/// One timed run of a cut.
+struct Timing {
+  double step_seconds = 0;
+  std::vector<ChunkSeconds> chunks{};
+};
+
+/// What a profile predicts for one cut.
+struct CostEstimate {
+  struct Stage {
+    /// How long it is busy for each batch.
+    double seconds = 0;
+    /// The most that its tensors take at once.
+    double bytes = 0;
+  };
+
+  /// The step time: from one batch's result to the next one's, in the steady state.
+  double step_seconds = 0;
+  std::vector<ChunkSeconds> chunks{};
+  std::vector<Stage> stages{};
+  /// Whether every stage stays within its memory limit.
+  bool fits = true;
+  /// The step time if every stage had a device to itself.
+  double unshared_step_seconds = 0;
+
+  /// What cuts are ranked by. On one shared device all have the same step time, yet an even cut
+  /// leaves the device most to overlap.
+  [[nodiscard]] double score() const { return 0.95 * step_seconds + 0.05 * unshared_step_seconds; }
+
+  /// The share of the stages' time in which they are busy.
+  [[nodiscard]] double efficiency() const;
+};
 
 }  // namespace millrace

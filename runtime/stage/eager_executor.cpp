@@ -1,14 +1,18 @@
-#include "runtime/stage/tape.h"
+#include "runtime/stage/eager_executor.h"
+
+#include <c10/core/GradMode.h>
 
 #include <algorithm>
 
+#include "runtime/model/autocast.h"
+#include "runtime/model/autograd.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {
 namespace {
 
-/// By autograd's count of in-place changes.
+/// Autograd's count of in-place changes, over the tensors that may overlap.
 std::int64_t changes_to_overlapping(const Packed& packed) {
   std::int64_t changes = 0;
   for (const int index : packed.packing.overlapping) {
@@ -19,32 +23,75 @@ std::int64_t changes_to_overlapping(const Packed& packed) {
 
 }  // namespace
 
-std::vector<Segment> find_segments(std::span<const Layer> layers, const ChunkState& state,
-                                   bool split_backward) {
-  std::vector<Segment> segments;
+void EagerExecutor::attach() {
+  const bool splits_backward = spec_.schedule->splits_backward && spec_.options.loss;
+  const std::span<const Layer> layers = spec_.layers();
+  segments_.clear();
   std::vector<int> parameters;
   std::size_t first = 0;
   for (std::size_t end = 1; end <= layers.size(); ++end) {
     for (const auto& [name, tensor] : layers[end - 1].parameters) {
-      const int index = state.index_of(tensor);
-      if (state.leaves()[index].defined() && std::ranges::count(parameters, index) == 0) {
+      const int index = state_.index_of(tensor);
+      if (state_.leaves()[index].defined() && std::ranges::count(parameters, index) == 0) {
         parameters.push_back(index);
       }
     }
-    if (end == layers.size() || (split_backward && !parameters.empty())) {
-      segments.push_back({layers.subspan(first, end - first), std::exchange(parameters, {})});
+    if (end == layers.size() || (splits_backward && !parameters.empty())) {
+      segments_.push_back({layers.subspan(first, end - first), std::exchange(parameters, {})});
       first = end;
     }
   }
-  return segments;
 }
 
-Tape::Tape(std::span<const Segment> segments, const ChunkState& state, const Packed& input,
-           RngKey key, Finish finish)
-    : segments_(segments), state_(&state) {
+ForwardPass EagerExecutor::forward(const Microbatch& microbatch) {
+  const c10::AutoGradMode grad_mode(microbatch.trains);
+  stash_.bind(microbatch.weights.get());
+  const Autocast autocast(spec_.memory.type(), spec_.options.autocast_bfloat16);
+  const ReplicaScope replicas(state_.replicas());
+
+  const auto tape = std::make_shared<Tape>(segments_, state_, stash_, microbatch.weights.get());
+  RngKey key = microbatch.rng;
+  key.layer = spec_.first_layer;
+  ForwardPass pass{.output = pack(tape->run(microbatch.input, key)), .activations = tape};
+  for (at::Tensor& tensor : pass.output.tensors) {
+    // Such as a positional embedding: its reader must not see this stage's next update.
+    if (state_.shares_memory_with(tensor)) {
+      tensor = tensor.clone();
+    }
+  }
+  if (microbatch.has_loss) {
+    compute_loss(spec_, microbatch, pass);
+  }
+  tape->end_at(microbatch.has_loss ? Tensors{pass.loss} : pass.output.tensors);
+  stash_.keep_layers_changes();
+  return pass;
+}
+
+void compute_loss(const ChunkSpec& spec, const Microbatch& microbatch, ForwardPass& pass) {
+  const Value output = unpack(pass.output);
+  const Value target = unpack(microbatch.target);
+  if (microbatch.before_loss) {
+    microbatch.before_loss(output, target);
+  }
+  RngKey key = microbatch.rng;
+  key.layer = static_cast<int>(spec.model.size());
+  pass.loss = run_loss(spec.options.loss, output, target, key);
+  if (spec.options.metric) {
+    pass.metric = run_metric(spec.options.metric, output, target);
+  }
+}
+
+Value Tape::run(const Packed& input, RngKey key) {
   Packed boundary = input;
-  for (const Segment& segment : segments) {
-    auto [value, leaves] = start_graph(boundary);
+  Value value;
+  for (const Segment& segment : segments_) {
+    if (!graphs_.empty()) {
+      boundary = pack(value);
+      end_at(boundary.tensors);
+    }
+    AutogradInput start = start_graph(boundary);
+    value = std::move(start.value);
+    graphs_.push_back({std::move(start.leaves)});
     const std::int64_t changes = changes_to_overlapping(boundary);
     for (const Layer& layer : segment.layers) {
       value = run_layer(layer, value, key);
@@ -56,28 +103,16 @@ Tape::Tape(std::span<const Segment> segments, const ChunkState& state, const Pac
       ++key.layer;
       node_ends_.emplace_back(&layer, node_numbers::next());
     }
-    if (&segment == &segments.back()) {
-      graphs_.push_back({std::move(leaves), finish(value)});
-    } else {
-      boundary = pack(value);
-      graphs_.push_back({std::move(leaves), boundary.tensors});
-    }
   }
+  return value;
 }
 
-bool Tape::fits(const Tensors& gradients) const {
-  return std::ranges::equal(gradients, outputs(), [](const auto& gradient, const auto& output) {
-    return !gradient.defined() || gradient.sizes() == output.sizes();
-  });
-}
-
-Tensors Tape::backward(Tensors gradients, Collect collect, bool keep) {
+Tensors Tape::backward(Tensors gradients, Collect collect) {
   for (std::size_t segment = graphs_.size(); segment-- > 0;) {
     Tensors wanted = graphs_[segment].inputs;
     const auto inputs = std::ssize(wanted);
     std::ranges::move(weights_of(segment), std::back_inserter(wanted));
-    gradients = differentiate_graph(segment, gradients, wanted, keep);
-
+    gradients = differentiate_graph(segment, gradients, wanted, retains_graph_);
     Tensors of_weights(std::move_iterator(gradients.begin() + inputs),
                        std::move_iterator(gradients.end()));
     gradients.resize(inputs);
@@ -88,7 +123,7 @@ Tensors Tape::backward(Tensors gradients, Collect collect, bool keep) {
 
 Tensors Tape::backward_input(Tensors gradients) {
   for (std::size_t segment = graphs_.size(); segment-- > 0;) {
-    Part& graph = graphs_[segment];
+    SegmentGraph& graph = graphs_[segment];
     const bool has_weight_half = !segments_[segment].parameters.empty();
     if (has_weight_half) {
       graph.output_gradients = gradients;
@@ -124,13 +159,14 @@ Tensors Tape::weights_of(std::size_t segment) const {
   Tensors weights;
   weights.reserve(segments_[segment].parameters.size());
   for (const int index : segments_[segment].parameters) {
-    weights.push_back(state_->leaves()[index]);
+    weights.push_back(state_.leaves()[index]);
   }
   return weights;
 }
 
 Tensors Tape::differentiate_graph(std::size_t segment, const Tensors& gradients,
-                                  const Tensors& inputs, bool keep_graph) const {
+                                  const Tensors& inputs, bool keep_graph) {
+  stash_.bind(weights_);
   try {
     return differentiate(graphs_[segment].outputs, gradients, inputs, keep_graph);
   } catch (...) {

@@ -1,5 +1,3 @@
-#include "runtime/model/layer.h"
-
 #include <millrace/error.h>
 #include <millrace/sequence.h>
 
@@ -10,6 +8,8 @@
 
 #include <algorithm>
 #include <map>
+
+#include "runtime/model/layers.h"
 
 namespace millrace {
 namespace {
@@ -83,8 +83,22 @@ std::vector<NamedTensor> with_prefix(const std::string& prefix,
   return named;
 }
 
+class ModuleMode final : public TrainingMode {
+ public:
+  explicit ModuleMode(std::shared_ptr<Module> module) : module_(std::move(module)) {}
+
+  [[nodiscard]] bool is_training() const override { return module_->is_training(); }
+  void train(bool on) override { module_->train(on); }
+
+ private:
+  std::shared_ptr<Module> module_;
+};
+
+/// One for each module, however many layers run it.
+using ModuleModes = std::map<const Module*, std::shared_ptr<TrainingMode>>;
+
 void collect(const torch::nn::SequentialImpl& sequence, const std::string& prefix,
-             std::vector<Layer>& layers) {
+             ModuleModes& modes, std::vector<Layer>& layers) {
   const auto children = sequence.named_children();
   auto child = children.begin();
   for (const AnyModule& any : sequence) {
@@ -97,15 +111,18 @@ void collect(const torch::nn::SequentialImpl& sequence, const std::string& prefi
     }
     const std::string name = prefix + (child++)->key();
     if (const auto* nested = module->as<detail::FlattenedSequence>()) {
-      collect(*nested, name + ".", layers);
+      collect(*nested, name + ".", modes, layers);
     } else {
       layers.push_back({
           .name = name,
           .forward = [own = any](const Value& input) mutable { return run_module(own, input); },
           .parameters = with_prefix(name + ".", module->named_parameters()),
           .buffers = with_prefix(name + ".", module->named_buffers()),
-          .module = module,
       });
+      for (const std::shared_ptr<Module>& part : module->modules()) {
+        layers.back().modes.push_back(
+            modes.try_emplace(part.get(), std::make_shared<ModuleMode>(part)).first->second);
+      }
     }
   }
   // What the sequence itself has registered, such as the loss's temperature, goes with its end.
@@ -145,84 +162,11 @@ void follow_assigned_weights(const torch::nn::Sequential& net, std::vector<Layer
 std::vector<Layer> flatten(const torch::nn::Sequential& net) {
   std::vector<Layer> layers;
   if (!net.is_empty()) {
-    collect(*net, "", layers);
+    ModuleModes modes;
+    collect(*net, "", modes, layers);
+    follow_assigned_weights(net, layers);
   }
-  if (layers.empty()) {
-    throw InvalidArgument("the model has no layers");
-  }
-  follow_assigned_weights(net, layers);
   return layers;
-}
-
-std::vector<std::string> names_of(std::span<const Layer> layers) {
-  std::vector<std::string> names;
-  for (const Layer& layer : layers) {
-    names.push_back(layer.name);
-  }
-  return names;
-}
-
-std::vector<std::int64_t> parameter_counts(std::span<const Layer> layers) {
-  std::vector<std::int64_t> counts;
-  for (const Layer& layer : layers) {
-    std::int64_t& count = counts.emplace_back();
-    for (const auto& [name, parameter] : layer.parameters) {
-      count += parameter.numel();
-    }
-  }
-  return counts;
-}
-
-bool share_a_module(const std::vector<std::span<const Layer>>& groups) {
-  std::map<const Module*, std::size_t> group_of;
-  for (std::size_t group = 0; group < groups.size(); ++group) {
-    for (const Layer& layer : groups[group]) {
-      for (const auto& module : layer.module->modules()) {
-        if (group_of.emplace(module.get(), group).first->second != group) {
-          return true;
-        }
-      }
-    }
-  }
-  return false;
-}
-
-Modes::Modes(std::span<const Layer> layers) {
-  for (const Layer& layer : layers) {
-    for (const auto& module : layer.module->modules()) {
-      training_.emplace_back(module, module->is_training());
-    }
-  }
-}
-
-std::vector<bool> Modes::flags() const {
-  std::vector<bool> flags;
-  for (const auto& [module, training] : training_) {
-    flags.push_back(training);
-  }
-  return flags;
-}
-
-void Modes::impose(const std::vector<bool>& flags) {
-  if (flags.size() != training_.size()) {
-    throw InvalidArgument("the ranks' networks do not have the same submodules");
-  }
-  for (std::size_t i = 0; i < flags.size(); ++i) {
-    training_[i].second = flags[i];
-  }
-  evaluating_ = true;
-  set_evaluating(false);
-}
-
-void Modes::set_evaluating(bool evaluating) {
-  if (std::exchange(evaluating_, evaluating) == evaluating) {
-    return;
-  }
-  for (const auto& [module, training] : training_) {
-    if (const bool wanted = training && !evaluating; module->is_training() != wanted) {
-      module->train(wanted);
-    }
-  }
 }
 
 }  // namespace millrace

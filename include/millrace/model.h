@@ -1,0 +1,70 @@
+#pragma once
+
+#include <millrace/value.h>
+
+#include <functional>
+#include <memory>
+#include <string>
+#include <vector>
+
+namespace torch::nn {
+class Sequential;
+}
+
+namespace millrace {
+
+struct NamedTensor {
+  /// Unique in the whole model, as in `state_dict()`: "blocks.0.weight".
+  std::string name;
+  at::Tensor tensor;
+};
+
+/// Whether a part of a layer is in training or in evaluation mode. A pipeline switches it to
+/// evaluation for predictions, and afterwards back to what it was.
+class TrainingMode {
+ public:
+  virtual ~TrainingMode() = default;
+
+  [[nodiscard]] virtual bool is_training() const { return is_training_; }
+  virtual void train(bool on) { is_training_ = on; }
+
+ private:
+  bool is_training_ = true;
+};
+
+/// The smallest part of a model: a cut may fall between any two layers, but never inside one.
+struct Layer {
+  std::string name;
+  /// Runs under autograd on its stage's thread. Replicas in one process call it at the same time.
+  std::function<Value(const Value&)> forward;
+  /// The tensor objects that `forward` uses, not copies: a pipeline moves and updates them in
+  /// place. To tie a weight, list the same tensor in several layers, under a name in each.
+  std::vector<NamedTensor> parameters{};
+  /// State that `forward` keeps and that has no gradient, such as running statistics.
+  std::vector<NamedTensor> buffers{};
+  /// The switches that `forward` reads. One that also sets others comes before them.
+  std::vector<std::shared_ptr<TrainingMode>> modes{};
+};
+
+/// What a pipeline runs: layers, of which each takes the output of the one before. Copies of a
+/// Model share their tensors.
+class Model {
+ public:
+  /// Throws InvalidArgument if there are no layers, one has no `forward`, or a tensor is undefined
+  /// or has another's name.
+  explicit Model(std::vector<Layer> layers);
+
+  /// The layers are `net`'s children, with each `Sequence` flattened.
+  // NOLINTNEXTLINE(google-explicit-constructor): every function of a Model takes a Sequential.
+  Model(const torch::nn::Sequential& net);
+
+  [[nodiscard]] const std::vector<Layer>& layers() const { return layers_; }
+
+ private:
+  std::vector<Layer> layers_;
+};
+
+/// The names of the layers that a balance counts.
+std::vector<std::string> layer_names(const Model& model);
+
+}  // namespace millrace
