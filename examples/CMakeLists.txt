@@ -1,6 +1,8 @@
 # custom_model/ is a project of its own, which tests/package builds against the installed library.
-millrace_add_binary(live_stream SOURCES live_stream/main.cpp DEPENDS millrace::millrace)
-if(MILLRACE_BUILD_TESTS)
-  add_test(NAME live_stream COMMAND live_stream)
-  set_tests_properties(live_stream PROPERTIES TIMEOUT 120)
-endif()
+foreach(example IN ITEMS custom_layer live_stream)
+  millrace_add_binary(${example} SOURCES ${example}/main.cpp DEPENDS millrace::millrace)
+  if(MILLRACE_BUILD_TESTS)
+    add_test(NAME ${example} COMMAND ${example})
+    set_tests_properties(${example} PROPERTIES TIMEOUT 120)
+  endif()
+endforeach()

@@ -59,6 +59,7 @@ PlanReport plan_from_profile(const Profile& profile, Options options, const Clus
   // The options are checked as for stages on the CPU, of which there can be any number.
   Backend no_gpus;
   options.devices = {"cpu"};
+  options.alone = true;
   constexpr int kUsualMost = 64;
   const int listed = cluster.devices.size() > 1 ? static_cast<int>(cluster.devices.size()) : 0;
   const int given = cluster.device_count > 0 ? cluster.device_count : listed;

@@ -12,7 +12,7 @@ from pathlib import Path
 from . import host, report, results
 from .console import say
 from .contender import Failure, Venue
-from .contest import Contest
+from .comparison import Comparison
 from .tuning import TuningCache
 from .workloads import IN_THREADS, OURS, PEERS, WORKLOADS, Workload
 
@@ -100,7 +100,7 @@ def _measure(options: argparse.Namespace) -> results.Results | None:
         seconds_a_turn=options.seconds,
         workloads={},
     )
-    contest = Contest(
+    comparison = Comparison(
         venue,
         TuningCache(venue.cache / f"tuning-{host.fingerprint(machine)}"),
         peers=options.peers,
@@ -109,12 +109,12 @@ def _measure(options: argparse.Namespace) -> results.Results | None:
         seconds=options.seconds,
         weighs_memory=not options.no_memory,
     )
-    settings = {workload: contest.tune(workload) for workload in workloads}
+    settings = {workload: comparison.tune(workload) for workload in workloads}
     if options.tune_only:
         return None
     out = options.out or options.cache / "results.json"
     for workload in workloads:
-        measured["workloads"][workload.name] = contest.run(workload, settings[workload])
+        measured["workloads"][workload.name] = comparison.run(workload, settings[workload])
         results.save(measured, out)  # Each time, so that a later failure does not cost these.
     say(f"wrote {out}")
     return measured

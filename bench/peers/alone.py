@@ -1,7 +1,7 @@
 """usage: python -m bench.peers.alone WORKLOAD PEER...
 
 Prints each peer's samples per second on the first GPU, at its best settings, as JSON. A GPU keeps
-its speed, so this does without the turns of a contest and takes a fraction of its time.
+its speed, so this does without the turns of a comparison and takes a fraction of its time.
 """
 
 import contextlib

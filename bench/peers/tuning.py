@@ -15,7 +15,7 @@ ROUNDS = 3
 CUT_OFF = 0.7
 
 
-def race(field: Sequence[Contender], seconds: float) -> dict[Contender, float]:
+def time_in_turns(field: Sequence[Contender], seconds: float) -> dict[Contender, float]:
     """The median rate of each, from turns of `seconds`."""
     for contender in field:
         contender.warm_up()
@@ -48,7 +48,7 @@ def tune(
             others = [value for value in choice.candidates(chosen) if value != chosen[choice.key]]
             if not others:
                 continue
-            rates = race([best, *(enter(chosen | {choice.key: each}) for each in others)], seconds)
+            rates = time_in_turns([best, *(enter(chosen | {choice.key: each}) for each in others)], seconds)
             best = max(rates, key=rates.__getitem__)
             chosen[choice.key] = best.settings[choice.key]
             results = (f"{each.settings[choice.key]} {rate:,.0f}/s" for each, rate in rates.items())

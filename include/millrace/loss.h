@@ -15,7 +15,7 @@ namespace millrace {
 /// tensors of its own to the output's device.
 class Loss {
  public:
-  /// What the mean of a micro-batch with this target divides by.
+  /// The number that a micro-batch's mean loss divides by, such as its unpadded tokens.
   using Weight = std::function<double(const Value& target)>;
 
   /// No loss: the pipeline only infers.
@@ -74,7 +74,7 @@ class Loss {
   bool needs_target_ = true;
 };
 
-/// A Loss::Weight for a loss that is to count by rows unchecked, such as a contrastive one.
+/// A Loss::Weight that counts rows. It turns the check off, for a contrastive loss, say.
 double count_rows(const Value& target);
 
 namespace detail {
@@ -87,8 +87,8 @@ Loss make_mean_squared_error();
 inline const Loss cross_entropy = detail::make_cross_entropy();
 inline const Loss mean_squared_error = detail::make_mean_squared_error();
 
-/// A number for a micro-batch beside its loss, as a tensor of one element, or undefined for none.
-/// It runs where the loss does, without gradients.
+/// Computes another number for a micro-batch, such as its correct answers. It returns a tensor of
+/// one element, or an undefined one for none. It runs where the loss does, without gradients.
 using Metric = std::function<at::Tensor(const Value& output, const Value& target)>;
 
 /// A metric: how many class indices in the target have the highest of the scores `[N, C, ...]`.

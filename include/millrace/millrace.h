@@ -3,6 +3,7 @@
 // IWYU pragma: begin_exports
 #include <millrace/balance.h>
 #include <millrace/checkpoint.h>
+#include <millrace/defaults.h>
 #include <millrace/error.h>
 #include <millrace/loss.h>
 #include <millrace/model.h>

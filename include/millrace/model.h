@@ -5,6 +5,7 @@
 #include <functional>
 #include <memory>
 #include <string>
+#include <type_traits>
 #include <vector>
 
 namespace torch::nn {
@@ -46,6 +47,10 @@ struct Layer {
   std::vector<std::shared_ptr<TrainingMode>> modes{};
 };
 
+namespace detail {
+std::vector<Layer> flatten(const torch::nn::Sequential& net);
+}
+
 /// What a pipeline runs: layers, of which each takes the output of the one before. Copies of a
 /// Model share their tensors.
 class Model {
@@ -54,9 +59,12 @@ class Model {
   /// or has another's name.
   explicit Model(std::vector<Layer> layers);
 
-  /// The layers are `net`'s children, with each `Sequence` flattened.
+  /// Takes a `torch::nn::Sequential`, or whatever converts to one. The layers are its children,
+  /// with each `Sequence` flattened.
+  template <class Net>
+    requires std::is_convertible_v<const Net&, const torch::nn::Sequential&>
   // NOLINTNEXTLINE(google-explicit-constructor): every function of a Model takes a Sequential.
-  Model(const torch::nn::Sequential& net);
+  Model(const Net& net) : Model(detail::flatten(net)) {}
 
   [[nodiscard]] const std::vector<Layer>& layers() const { return layers_; }
 

@@ -69,6 +69,7 @@ struct CustomOptimizer {
 using Optimizer = std::variant<Adam, AdamW, SGD, CustomOptimizer, Adadelta>;
 
 double learning_rate(const Optimizer& optimizer);
+double weight_decay(const Optimizer& optimizer);
 
 /// The name that a checkpoint has for it, such as "adam".
 const char* name_of(const Optimizer& optimizer);

@@ -16,12 +16,12 @@ namespace millrace {
 /// batch. If n earlier batches have yet to be applied at the forward pass, both passes run on
 /// `w + h * (w - w_previous)`, where `h = reach * (damping + ... + damping^n)`.
 ///
-/// With the default damping and reach, a stage that has part of the one missing update's gradient
-/// runs on what the optimizer would make of that instead.
+/// With the default damping and reach there is a better prediction for n = 1. Once a stage has part
+/// of the missing batch's gradient, it runs on the weights that the optimizer would make of that.
 struct OnlineRule {
-  /// With 2, transfers and jitter hold no stage up, at some cost in accuracy. 0: 2 if D > 4 and the
-  /// first batch since a drain gives each replica 2 D micro-batches, or under `max_unlabelled`;
-  /// else 1.
+  /// A delay of 2 hides transfers and jitter, but costs some accuracy. The default, 0, chooses 2
+  /// under `max_unlabelled`, or if D > 4 and the first batch since a drain gives each replica at
+  /// least 2 D micro-batches. Otherwise it chooses 1.
   int delay_per_stage = 0;
   /// From 0 (no prediction) to 1.
   double damping = 0.6;
@@ -53,28 +53,30 @@ enum class OnNonFinite : std::uint8_t {
 
 /// New fields are only ever appended, so designated initializers keep compiling.
 struct Options {
-  /// 0: as the plan or `balance` says, else one per process or GPU, or 2 on the CPU. Replicas share
-  /// the processes and GPUs.
+  /// The number of stages. 0: as the plan or `balance` says; failing that, one per process or GPU
+  /// (divided by the replicas), or 2 on the CPU.
   int stages = 0;
-  /// Without one, the pipeline only infers.
+  /// Without a loss, the pipeline only predicts.
   Loss loss{};
   Optimizer optimizer = Adam{};
-  /// Asynchronous: "online", "pipedream", "partime". Exact: "sequential" (one stage), "gpipe",
-  /// "1f1b", "interleaved", "zero-bubble". With "auto", `balance()` picks the fastest exact one
-  /// that fits in memory, with or without recomputation, and records that in the plan.
+  /// Asynchronous: "online", "pipedream", "partime". Exact (synchronous): "sequential" (one stage),
+  /// "gpipe", "1f1b", "interleaved", "zero-bubble". With "auto", `balance()` picks the fastest
+  /// exact one that fits in memory, with or without recomputation, and records that in the plan.
   std::string schedule = "online";
   /// Empty: the GPUs if there are any, else the CPU. Otherwise {"cpu"}, {"cuda"} or a list such as
   /// {"cuda:0", "cuda:1"}. Neighbouring stages share a device when there are too few.
   std::vector<std::string> devices{};
   /// For `balance()`: take this cut in place of a measured one. One entry may be -1, for the rest.
   std::vector<int> balance{};
-  /// Pieces of a batch. 0: 4 under the exact pipelined schedules. Under "online", a replica's part
-  /// of a training batch is split from 64 samples on, into pieces of at least 16 and up to two for
-  /// each stage; or four, in sequences, where each labelled token is a sample. Otherwise 1.
+  /// How many micro-batches a batch is split into. 0 chooses 4 under the exact pipelined schedules.
+  /// Under "online" it splits a replica's share of a training batch if that has 64 samples or more:
+  /// into micro-batches of at least 16, and at most two per stage. In token sequences each labelled
+  /// token counts as a sample, and the limit is four per stage. In all other cases it chooses 1.
   int microbatches = 0;
-  /// Pieces of the model per stage. 0: 2 under "interleaved", else 1.
+  /// How many chunks of the model each stage has. 0: 2 under "interleaved", else 1.
   int chunks = 0;
-  /// CPU compute threads in all, at least one a stage. 0: as many as the process may use.
+  /// The compute threads of all CPU stages together; each gets at least one. 0: as many as the
+  /// process may use.
   int threads = 0;
   /// Decides the layers' random draws, such as dropout masks.
   std::uint64_t seed = 0;
@@ -83,21 +85,22 @@ struct Options {
   /// Called once per parameter, with its dotted name.
   std::function<ParameterOptions(const std::string& name, const at::Tensor& parameter)>
       parameter_options{};
-  /// Clip the whole model's gradient to this 2-norm. 0: do not. Needs "online" or an exact
+  /// Clips the whole model's gradient to this 2-norm; 0 turns that off. Needs "online" or an exact
   /// schedule.
   double clip_norm = 0;
-  /// Keep only each stage's input, and run its forward pass again before the backward one.
+  /// Activation checkpointing: keep only each stage's input, and run its forward pass again before
+  /// the backward one.
   bool recompute = false;
   /// Compute in bfloat16 where autocast does; weights stay as they are.
   bool autocast_bfloat16 = false;
   OnNonFinite on_nonfinite = OnNonFinite::stop;
   /// If false, pushes give no results to pop.
   bool keep_results = true;
-  /// Pushed batches that may be unfinished at once. 0: enough to keep every stage busy.
+  /// How many pushed batches may be unfinished at once. 0: enough to keep every stage busy.
   int max_in_flight = 0;
   OnlineRule online{};
   Link link = Link::automatic;
-  /// For `balance()`, which records its choice in the plan.
+  /// For `balance()`: the memory format of images. It records its choice in the plan.
   Layout layout = Layout::automatic;
   /// For `balance()`: take as many stages as are fastest, up to one a GPU or CPU thread.
   bool auto_stages = false;
@@ -122,7 +125,7 @@ struct Options {
   /// For `balance()`: take as many replicas as are fastest on the devices at hand, and as many
   /// stages too unless `stages` or `balance` says.
   bool auto_replicas = false;
-  /// Keep to this process, although torchrun, mpirun or srun has started several.
+  /// Run in this process alone, even if torchrun, mpirun or srun has started several.
   bool alone = false;
   /// Across processes: how long to wait for a rank that does not join, or has fallen silent. The
   /// value of the process's first call counts.
@@ -130,13 +133,14 @@ struct Options {
   /// If false, the result of a batch that has a loss comes without outputs, which spares their
   /// copy to the host.
   bool keep_outputs = true;
-  /// Summed over the micro-batches of each batch that has a loss, for `Result::metric`.
+  /// Computed for each micro-batch that has a loss. `Result::metric` is the sum over the batch.
   Metric metric{};
   /// Under "online": a push without a target runs in training mode and keeps its activations, for
-  /// `Pipeline::label`. When this many wait for a label, the oldest makes room for the next.
+  /// `Pipeline::label`. At most this many pushes wait for a label; a further one replaces the
+  /// oldest.
   int max_unlabelled = 0;
-  /// For `balance()`: gets a few words whenever it goes on to another layer or cut. It is called
-  /// from any thread, but only from one at a time.
+  /// For `balance()`: reports its progress in a few words, at each layer and each timed run. It may
+  /// be called from any thread, but only from one at a time.
   std::function<void(const std::string& progress)> on_planning{};
 };
 

@@ -39,14 +39,14 @@ struct Result {
   std::chrono::steady_clock::time_point finished{};
 };
 
-/// On a GPU these are the device's times, as far as it has come. Without a trace, they are
-/// estimated from a sample of its actions.
+/// One stage's counters. On a GPU the times are the device's, for the work that it has finished.
+/// Without a trace, they are estimated from a sample of the GPU's actions.
 struct StageStats {
   double busy_seconds = 0;
-  /// Between actions: for a neighbour, or for a push. Not from a drain to the next push.
+  /// The time spent waiting for a neighbour or for a push, except from a drain to the next push.
   double waiting_seconds = 0;
-  /// Under `Options::cuda_graphs`: the passes and updates that came from a graph, and why some did
-  /// not.
+  /// Under `Options::cuda_graphs`: how many passes and updates came from a graph, and the reason
+  /// why others did not.
   std::int64_t replays = 0;
   std::string graph_obstacle{};
   /// How often the stage has captured its graphs.
@@ -59,7 +59,8 @@ struct Stats {
   std::int64_t completed = 0;
   /// Training batches and late labels, including the skipped ones.
   std::int64_t steps = 0;
-  /// For their loss or their gradient. Only the former shows in a Result, which comes sooner.
+  /// Batches left out for a loss or a gradient that was not finite. A Result shows only a bad loss,
+  /// since it is ready before the gradient.
   std::int64_t skipped = 0;
   /// The learning rate of the latest training batch.
   double lr = 0;
@@ -68,17 +69,17 @@ struct Stats {
 
 /// Streams batches through a model that is cut into stages, with a thread for each.
 ///
-/// `pop`, `try_pop`, `stats` and `trace` may be called from any thread at any time. The other calls
-/// take turns. After a stage has failed, each call but those last two throws that first failure;
-/// the pops do so once the earlier results are out.
+/// `pop`, `try_pop`, `stats` and `trace` may be called from any thread at any time. The other
+/// methods run one at a time. After a stage has failed, every method but `stats` and `trace` throws
+/// that first failure; `pop` and `try_pop` hand out the earlier results first.
 ///
-/// Under torchrun, mpirun or srun the stages are spread over the processes. All make the same calls
-/// in the same order, those four aside, or the others call `follow`. Only rank 0's data, weights
-/// and folders count, and only it gets results.
+/// Under torchrun, mpirun or srun the stages are spread over the processes. Either all ranks make
+/// the same calls in the same order, apart from those four methods, or all but rank 0 call
+/// `follow`. Only rank 0's data, weights and folders count, and only rank 0 gets results.
 class Pipeline {
  public:
-  /// Moves `net`'s layers to their stages' devices. From a push to the next drain, they are off
-  /// limits. A submodule that is in `eval()` stays so.
+  /// Moves the model's layers to their stages' devices. Do not touch them from a push until the
+  /// next drain. A submodule that is in `eval()` stays so.
   Pipeline(const Model& model, const Plan& plan, const Options& options);
   /// Abandons pending work.
   ~Pipeline();
@@ -90,7 +91,7 @@ class Pipeline {
   /// Trains on a batch and returns its index; blocks while the pipeline is full. The tensors may
   /// be reused at once. Without a target that the loss needs, it only predicts, in `eval()` mode.
   std::int64_t push(const Value& input, const Value& target = {});
-  /// As `push`, but gives nothing if the pipeline is full.
+  /// Like `push`, but returns nothing instead of blocking if the pipeline is full.
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
 
   /// Trains on the push `index`, which had no target, from the activations that it has kept; see
@@ -103,10 +104,11 @@ class Pipeline {
   std::optional<Result> pop(std::chrono::nanoseconds timeout);
   std::optional<Result> try_pop();
 
-  /// Finishes all work: every result can be popped, and `net` holds the trained weights.
+  /// Finishes all work: every result can be popped, and the model holds the trained weights.
   void drain();
 
-  /// Runs batches in `eval()` mode on the current weights. Does not drain and leaves no trace.
+  /// Runs batches in `eval()` mode on the current weights. Does not drain, and does not affect the
+  /// training.
   std::vector<Result> evaluate(const std::vector<Batch>& batches);
   Result evaluate(const Value& input, const Value& target);
 
@@ -120,15 +122,16 @@ class Pipeline {
   /// the pipeline stays usable.
   void save(const std::filesystem::path& folder, const std::string& notes = {},
             const std::map<std::string, std::string>& metadata = {});
-  /// Drains, and takes all of that back, under any plan and schedule. Throws InvalidArgument for a
-  /// checkpoint that is missing, damaged, or of another model or kind of optimizer.
+  /// Drains, and restores all that `save` wrote. The plan and the schedule may differ. Throws
+  /// InvalidArgument for a checkpoint that is missing, damaged, or of another model or kind of
+  /// optimizer.
   Checkpoint load(const std::filesystem::path& folder);
 
   /// Replaces the optimizer's rate for later pushes. `Options::lr_schedule` still scales it.
   void set_lr(double lr);
 
-  /// On another rank than 0: takes part in whatever rank 0 calls, until it destroys its pipeline.
-  /// On rank 0 it throws InvalidArgument.
+  /// For the ranks other than 0: takes part in whatever rank 0 calls, until it destroys its
+  /// pipeline. On rank 0 it throws InvalidArgument.
   void follow();
 
   /// The stages' times are those of the first replica. Those in other processes, and their part of

@@ -10,10 +10,10 @@ namespace millrace {
 /// Where a model is cut and where the chunks run. `balance()` makes one; so can you:
 /// `Plan{.balance = {3, 3, 3, 5}}`.
 struct Plan {
-  /// Flattened layers per chunk, in order. Chunk `i` belongs to stage `i % stages()`.
+  /// How many layers each chunk has, in order. Chunk `i` belongs to stage `i % stages()`.
   std::vector<int> balance{};
-  /// One per stage, replica by replica: "cpu" or "cuda:N". May be empty; `Options::devices`, if
-  /// given, wins.
+  /// One device per stage, replica by replica: "cpu" or "cuda:N". May be empty; `Options::devices`,
+  /// if given, wins.
   std::vector<std::string> devices{};
   /// Chunks per stage; more than 1 only under the `interleaved` schedule.
   int chunks = 1;
@@ -33,7 +33,7 @@ struct Plan {
   /// Under "auto", a number of micro-batches that is predicted to be faster, or 0. It is only
   /// advice, because that number changes what batch norm computes.
   int advised_microbatches = 0;
-  /// `Options::replicas`, if given, wins.
+  /// Copies of the pipeline. `Options::replicas`, if given, overrides it.
   int replicas = 1;
   /// Between GPUs of one process, peer copies were measured to be faster than NCCL.
   /// `Options::link`, if given, wins.

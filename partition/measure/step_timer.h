@@ -24,8 +24,12 @@ StepTimes time_steady_state(AnyPipeline& pipeline, std::span<const Batch> batche
   std::vector<Clock::time_point> accepted;
   std::vector<Clock::time_point> finished;
   const auto pop_all = [&] {
+    const bool awaits_first = finished.empty() && pipeline.stats().completed > 0;
     while (const std::optional<Result> result = pipeline.pop({})) {
       finished.push_back(result->finished);
+    }
+    if (awaits_first && finished.empty()) {
+      throw InvalidArgument("only a pipeline that keeps its results can be timed");
     }
   };
   const auto has_run_long_enough = [&] {
@@ -40,11 +44,7 @@ StepTimes time_steady_state(AnyPipeline& pipeline, std::span<const Batch> batche
     const auto& [input, target] = batches[accepted.size() % batches.size()];
     pipeline.push(input, target);
     accepted.push_back(Clock::now());
-    const bool awaits_first = finished.empty() && pipeline.stats().completed > 0;
     pop_all();
-    if (awaits_first && finished.empty()) {
-      throw InvalidArgument("only a pipeline that keeps its results can be timed");
-    }
   }
   const std::size_t end = seconds > 0 ? finished.size() : accepted.size();
   pipeline.drain();

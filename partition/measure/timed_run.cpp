@@ -98,10 +98,10 @@ Timing TimedRun::time(int steps) {
     // A delayed pass of the last batches runs in the drain, with the machine to itself.
     const bool is_pass =
         part_of(entry.op) == &ChunkSeconds::forward || part_of(entry.op) == &ChunkSeconds::backward;
-    const int delay = part_of(entry.op) == &ChunkSeconds::forward
-                          ? 0
-                          : engine_.spec().schedule->delay(
-                                topology, topology.stage_of(chunk), microbatches_);
+    const int delay =
+        part_of(entry.op) == &ChunkSeconds::forward
+            ? 0
+            : engine_.spec().schedule->delay(topology, topology.stage_of(chunk), microbatches_);
     const int lag = ((is_pass ? microbatch : microbatches_ - 1) + delay) / microbatches_;
     if (batch + lag >= warm_up_ && batch + lag < warm_up_ + steps) {
       timing.chunks[chunk].*part_of(entry.op) += (entry.end - entry.start) / steps;

@@ -28,7 +28,7 @@ class CommThread {
   CommThread(const CommThread&) = delete;
   CommThread& operator=(const CommThread&) = delete;
 
-  // `deliver` is called on the comm thread's thread, in the order of the calls.
+  // `deliver` is called on this thread, in the order of the calls.
   void send(Route& route, Payload payload, std::function<void(Payload)> deliver);
   void sum(AllReduce& all_reduce, std::vector<Payload> payloads,
            std::function<void(std::vector<Payload>)> deliver);

@@ -14,16 +14,17 @@ namespace millrace {
 /// NCCL's communicators outlive a connection that ends while idle, and serve the next one.
 class Connection {
  public:
-  /// All of `ranks` make theirs at once. `device` is this process's.
+  /// All of `ranks` construct theirs at the same time. `device` is this process's.
   Connection(World& world, const std::string& name, const std::vector<int>& ranks, Backend& backend,
              at::Device device);
   ~Connection();
   Connection(const Connection&) = delete;
   Connection& operator=(const Connection&) = delete;
 
-  /// Between two processes. Gives what the other sends, if this one `expects` any.
+  /// For a connection of two processes. Sends `messages`, and returns the other's if `expects` is
+  /// set.
   Messages exchange(const Messages& messages, bool expects);
-  /// Of a message from `Op::reduce`, whose tensors it changes.
+  /// Sums a message from `Op::reduce` over the processes, in place.
   Message all_reduce(Message message);
 
   /// For any thread. An aborted NCCL transfer ends as if it had succeeded, with its buffer
@@ -53,7 +54,7 @@ class Connection {
 
   /// Guards all below.
   std::mutex mutex_;
-  /// As in IdleProcessGroup.
+  /// See IdleProcessGroup.
   std::int64_t signature_ = 0;
   bool is_idle_ = false;
   bool is_closed_ = false;

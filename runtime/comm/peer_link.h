@@ -13,7 +13,8 @@ namespace millrace {
 /// Packets to and from one other process, in order. Sending never waits. Any thread may call it.
 class PeerLink {
  public:
-  /// Both are called on the line's own thread; `on_end` once, when the connection has closed.
+  /// Both functions are called on the link's own thread; `on_end` once, when the connection has
+  /// closed.
   PeerLink(std::unique_ptr<ProcessGroup> group, std::function<void(Packet)> on_packet,
            std::function<void()> on_end);
   ~PeerLink();

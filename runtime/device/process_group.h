@@ -21,7 +21,8 @@ class ProcessGroup {
  public:
   virtual ~ProcessGroup() = default;
 
-  /// In a process group of two, as one group. The tensors are contiguous, and none is empty.
+  /// For a group of two processes: issues the sends and the receives together. The tensors are
+  /// contiguous, and none is empty.
   virtual void exchange(std::span<const at::Tensor> sends,
                         std::span<const at::Tensor> receives) = 0;
   /// Replaces a contiguous tensor with the sum of everyone's.
@@ -34,11 +35,11 @@ class ProcessGroup {
 
 /// Where the members of a new process group find each other.
 struct GroupOptions {
-  /// Its keys are theirs alone. Pointing to it keeps c10d's headers from most files.
+  /// No other group uses its keys. A plain pointer to it keeps c10d's headers from most files.
   std::shared_ptr<c10d::Store> store;
-  /// In the job, in rising order.
+  /// The members' ranks in the job, in rising order.
   std::vector<int> ranks{};
-  /// This process's, among those.
+  /// This process's index in `ranks`.
   int place = 0;
   std::chrono::milliseconds timeout{};
 

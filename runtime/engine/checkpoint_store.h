@@ -20,7 +20,7 @@ struct Snapshot {
   /// Without the stages' times.
   Stats counters{};
   std::uint64_t seed = 0;
-  /// Before the schedule's factor.
+  /// The learning rate, before `Options::lr_schedule` scales it.
   double lr = 0;
   std::string optimizer{};
   /// Parameters and buffers.
@@ -28,22 +28,10 @@ struct Snapshot {
   TensorMap optimizer_state{};
 };
 
-/// Sound or damaged.
-bool has_checkpoint(const std::filesystem::path& folder);
-
 /// Whatever happens meanwhile, the folder holds the earlier checkpoint or this one. Throws Error.
 void write_snapshot(const std::filesystem::path& folder, const Snapshot& snapshot,
                     const std::map<std::string, std::string>& weights_metadata = {});
 /// Throws InvalidArgument, naming what is missing or damaged.
 Snapshot read_snapshot(const std::filesystem::path& folder);
-
-/// Which save to its folder made this file, counted from 1. 0 for any other than a part.
-std::int64_t generation_of(const std::filesystem::path& file);
-
-/// The files there that saving has made, whole or not. The manifest comes first, so that removing
-/// them in order never leaves a damaged checkpoint.
-std::vector<std::filesystem::path> checkpoint_files(const std::filesystem::path& folder);
-/// Those of them that a save which was cut off has left beside a checkpoint.
-std::vector<std::filesystem::path> leftovers_in(const std::filesystem::path& folder);
 
 }  // namespace millrace

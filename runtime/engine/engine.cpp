@@ -422,17 +422,15 @@ void Engine::save(const std::filesystem::path& folder, const std::string& notes,
                   const std::map<std::string, std::string>& metadata) {
   const std::lock_guard turn(turn_);
   drain_locked();
-  const Topology& topology = spec_.topology;
-  OnlineRule online = spec_.options.online;
-  online.delay_per_stage =
-      online_delay_per_stage(topology, (microbatches_ + topology.replicas - 1) / topology.replicas);
-  Snapshot snapshot{
-      .about = {.plan = plan(), .online = online, .notes = notes, .microbatches = microbatches_},
-      .counters = tracker_.stats(),
-      .seed = seed_,
-      .lr = lr_,
-      .optimizer = name_of(spec_.options.optimizer),
-      .weights = workers_.copy_weights(/*of_all_layers=*/true)};
+  Snapshot snapshot{.about = {.plan = plan(),
+                              .online = spec_.online_rule(microbatches_),
+                              .notes = notes,
+                              .microbatches = microbatches_},
+                    .counters = tracker_.stats(),
+                    .seed = seed_,
+                    .lr = lr_,
+                    .optimizer = name_of(spec_.options.optimizer),
+                    .weights = workers_.copy_weights(/*of_all_layers=*/true)};
   workers_.export_optimizer(snapshot.optimizer_state);
   if (client_) {
     client_->export_optimizer(snapshot.optimizer_state);

@@ -16,7 +16,8 @@ namespace millrace {
 /// Unwinds a worker whose pipeline has failed or is being destroyed.
 struct Stopped : std::exception {};
 
-/// All that one worker ever waits for. The limit on batches in flight bounds its size.
+/// One worker's jobs and messages, which are all that it ever waits for. The limit on batches in
+/// flight bounds its size.
 class Inbox {
  public:
   /// For a worker with a core of its own: waking a thread takes longer than many a wait does.
@@ -40,7 +41,8 @@ class Inbox {
   std::condition_variable arrived_;
   std::deque<JobPtr> jobs_;
   std::multimap<MessageId, Message> messages_;
-  /// Waking the worker for anything else would only take a core from another stage.
+  /// The message that the worker waits for. Waking it for anything else would only take a core from
+  /// another stage.
   std::optional<MessageId> awaited_;
   bool closed_ = false;
 };

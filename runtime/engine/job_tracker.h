@@ -31,11 +31,11 @@ class JobTracker {
   void restore(const Stats& counters);
 
   // For the pipeline's threads.
-  /// One of the job's parties is done with it.
+  /// One of the threads that `Job::unfinished` counts is done with the job.
   void finish(const Job& job);
-  /// Counts as one such party.
+  /// Makes the result ready to pop, and then calls `finish`.
   void publish(const Job& job, Result result);
-  /// Of a batch whose result was out before its gradient turned out not to be finite.
+  /// For a batch whose gradient turned out not to be finite after its result had been published.
   void count_skipped_update();
   void fail(std::exception_ptr failure);
 

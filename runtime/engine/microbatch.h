@@ -11,17 +11,14 @@
 
 namespace millrace {
 
-/// It has no rows unless all the input's tensors have as many along dimension 0.
-BatchSize size_to_split(const Batch& batch);
-
 /// The micro-batches, as `tensor_split` makes them but without the empty ones. They are views.
 /// Throws InvalidArgument for a batch that no pipeline could take.
 std::vector<Batch> split_batch(const Batch& batch, int microbatches);
 
-/// Throws InvalidArgument unless it could be the target of a batch of `rows` samples.
+/// Throws InvalidArgument unless `target` is fit for a batch of `rows` samples.
 void require_target(const Value& target, std::int64_t rows);
 
-/// Each micro-batch's part in the batch's mean loss.
+/// Each micro-batch's share of the batch's mean loss.
 std::vector<double> loss_shares(const std::vector<Batch>& microbatches, const Loss& loss);
 
 /// A copy of `value` for a stage on `device`. The caller may reuse its tensors at once.

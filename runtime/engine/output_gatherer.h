@@ -11,10 +11,11 @@
 
 namespace millrace {
 
-/// Brings what one replica's last chunk makes of a job to the host.
+/// Gathers a job's outputs, losses and metrics from one replica's last chunk, and brings them to
+/// the host.
 ///
-/// On a GPU a thread of its own waits for that, so that no worker ever does. On the CPU the worker
-/// hands it on, and so in one process learns of a bad loss before any update.
+/// On a GPU a thread of its own waits for the copy, so that no worker ever does. On the CPU the
+/// worker hands them on itself, and so in one process learns of a bad loss before any update.
 class OutputGatherer {
  public:
   /// `part` holds the outputs, then the micro-batches' losses, and last their metrics. It may

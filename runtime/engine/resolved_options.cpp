@@ -9,6 +9,7 @@
 
 #include "runtime/device/devices.h"
 #include "runtime/stage/optimizer_settings.h"
+#include "runtime/stage/stage_optimizer.h"
 
 namespace millrace {
 namespace {
@@ -72,13 +73,9 @@ std::vector<at::Device> choose_devices(const Options& options, const Plan& plan,
   if (!options.devices.empty() || plan.devices.empty()) {
     return find_devices(options.devices, cluster.backend);
   }
-  // A plan's devices are for its own replicas in one process. Otherwise only their kind holds.
-  const bool applies =
-      (options.replicas == 0 || options.replicas == plan.replicas) && cluster.world == nullptr;
-  const bool on_cpu = std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices);
-  const std::vector<std::string> kind{on_cpu ? "cpu" : "cuda"};
   try {
-    return find_devices(applies ? plan.devices : kind, cluster.backend);
+    const int processes = cluster.world != nullptr ? cluster.world->size() : 1;
+    return find_devices(devices_under(plan, options, processes), cluster.backend);
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(fmt::format(
         "in the plan's \"devices\", which the devices option overrides: {}", error.what()));
@@ -160,6 +157,16 @@ void require_replicas_fit(const Options& options, const Schedule& schedule, int 
 }
 
 }  // namespace
+
+std::vector<std::string> devices_under(const Plan& plan, const Options& options, int processes) {
+  if (!options.devices.empty() || plan.devices.empty()) {
+    return options.devices;
+  }
+  if ((options.replicas == 0 || options.replicas == plan.replicas) && processes == 1) {
+    return plan.devices;
+  }
+  return {std::ranges::count(plan.devices, "cpu") == std::ssize(plan.devices) ? "cpu" : "cuda"};
+}
 
 int default_chunks(const Options& options) {
   if (options.chunks > 0) {
@@ -243,6 +250,32 @@ ResolvedOptions resolve(Options options, const Plan& plan, int layers, const Clu
           .trained_by = options.loss ? running : nullptr,
           .topology = topology,
           .max_in_flight = options.max_in_flight > 0 ? options.max_in_flight : lead + stages + 2};
+}
+
+OnlineRule ResolvedOptions::online_rule(int microbatches) const {
+  OnlineRule rule = options.online;
+  rule.delay_per_stage =
+      online_delay_per_stage(topology, (microbatches + topology.replicas - 1) / topology.replicas);
+  return rule;
+}
+
+Settings resolve_options(const Plan& plan, const Options& options, BatchSize size) {
+  const ResolvedOptions resolved = resolve(options, plan, static_cast<int>(plan.layers.size()),
+                                           {system_backend(), world_of(options)});
+  const Placement& placement = resolved.placement;
+  Settings settings{.stages = placement.stages(),
+                    .replicas = placement.replicas,
+                    .devices = placement.device_names(),
+                    .ranks = placement.ranks,
+                    .threads_per_cpu_stage = placement.threads_per_cpu_stage,
+                    .microbatches = resolved.microbatches_for(size)};
+  if (resolved.options.schedule == kOnline.name) {
+    // A batch cannot be split into more micro-batches than it has rows.
+    const auto count = static_cast<int>(std::min<std::int64_t>(settings.microbatches, size.rows));
+    settings.online = resolved.online_rule(count);
+    settings.takes_trial_steps = takes_trial_steps(options) && count > placement.replicas;
+  }
+  return settings;
 }
 
 }  // namespace millrace

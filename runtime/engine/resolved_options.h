@@ -1,28 +1,13 @@
 #pragma once
 
-#include <millrace/options.h>
-#include <millrace/plan.h>
+#include <millrace/defaults.h>
 
 #include "runtime/engine/placement.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace {
 
-inline constexpr std::string_view kAutoSchedule = "auto";
-
-/// What `Options::chunks` stands for when there is no plan yet.
-int default_chunks(const Options& options);
-
-struct BatchSize {
-  std::int64_t rows = 0;
-  /// More than 1 in a batch of token sequences that has a label for each token.
-  std::int64_t samples_per_row = 1;
-};
-
-/// What `Options::microbatches` stands for in a training batch of that size.
-int microbatches_for(const Options& options, int stages, int replicas, BatchSize size);
-
-/// The same in a batch that is only predicted.
+/// What `Options::microbatches` stands for in a batch that is only predicted.
 inline int microbatches_to_infer(const Options& options, int replicas) {
   return microbatches_for(options, 1, replicas, {replicas});
 }
@@ -44,6 +29,9 @@ struct ResolvedOptions {
   [[nodiscard]] int microbatches_for(BatchSize size) const {
     return millrace::microbatches_for(options, placement.stages(), placement.replicas, size);
   }
+
+  /// `options.online` with its delay filled in, for batches of that many micro-batches.
+  [[nodiscard]] OnlineRule online_rule(int microbatches) const;
 };
 
 /// The plan's balance may still be empty. Throws InvalidArgument for options that are out of range

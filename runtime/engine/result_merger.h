@@ -9,14 +9,14 @@
 
 namespace millrace {
 
-/// Joins what the replicas' gatherers make of a job into its result, judges the loss, and publishes
-/// the results in order. Any thread may call it.
+/// Merges the replicas' parts of a job into its Result, checks that the loss is finite, and
+/// publishes the results in order. Any thread may call it.
 class ResultMerger {
  public:
   ResultMerger(OnNonFinite on_nonfinite, JobTracker& tracker)
       : on_nonfinite_(on_nonfinite), tracker_(tracker) {}
 
-  /// Before the job starts.
+  /// Call it before the job starts.
   void expect(const JobPtr& job);
   /// `part` is as an OutputGatherer gives it. Throws NonFiniteLoss.
   void add(std::int64_t serial, int replica, Tensors part);

@@ -11,15 +11,14 @@
 
 namespace millrace {
 
-/// Also the name of its thread.
+/// "stage 2", or "stage 2 of replica 1". It also names the thread.
 std::string name_of_stage(int stage, int replica = 0);
 
-/// The executor: the thread of one stage of one replica, which runs its program of each job in
-/// turn. It knows no schedule, and waits for nothing but the next job and the messages that an
-/// action names.
+/// The thread of one stage of one replica. For each job in turn it runs its own list of actions. It
+/// knows no schedule, and waits for nothing but the next job and the messages that an action names.
 class Worker {
  public:
-  /// `number` is as in Placement. Only a last stage needs an gatherer.
+  /// Placement says how workers are numbered. Only a last stage needs a gatherer.
   Worker(const PipelineSpec& spec, int number, Backend& backend, Router& router,
          JobTracker& tracker, OutputGatherer* gatherer, Trace* trace,
          CommThread::OnFailure on_failure);
@@ -42,7 +41,7 @@ class Worker {
   void send(const MessageId& id, const Job& job);
   [[nodiscard]] TraceEntry entry_for(Op op, const char* name, const Work& work,
                                      const Job& job) const;
-  /// The exception in flight, with its place in the pipeline.
+  /// The current exception as a StageError, which says where it happened.
   [[nodiscard]] std::exception_ptr locate_failure(const Action* action) const;
 
   const PipelineSpec& spec_;

@@ -31,8 +31,6 @@ Model::Model(std::vector<Layer> layers) : layers_(std::move(layers)) {
   });
 }
 
-Model::Model(const torch::nn::Sequential& net) : Model(flatten(net)) {}
-
 std::vector<std::string> layer_names(const Model& model) { return names_of(model.layers()); }
 
 std::vector<std::string> names_of(std::span<const Layer> layers) {

@@ -9,10 +9,6 @@
 
 namespace millrace {
 
-/// The front end for `nn::Sequential`. Only its source includes torch::nn, which is slow to
-/// compile.
-std::vector<Layer> flatten(const torch::nn::Sequential& net);
-
 std::vector<std::string> names_of(std::span<const Layer> layers);
 std::vector<std::int64_t> parameter_counts(std::span<const Layer> layers);
 

@@ -7,6 +7,7 @@
 
 namespace millrace {
 
+/// A chunk's own copy of a parameter or a buffer.
 struct ParameterReplica {
   at::Tensor original;
   at::Tensor replica;
@@ -21,7 +22,7 @@ struct ParameterReplica {
 /// modules stay as the user made them.
 class ReplicaScope {
  public:
-  /// They are sorted by their keys.
+  /// `replicas` must be sorted by their keys.
   explicit ReplicaScope(std::span<const ParameterReplica> replicas);
 
  private:

@@ -11,6 +11,9 @@
 
 #include "runtime/model/layers.h"
 
+// The front end for `nn::Sequential`. No other file of the runtime includes torch::nn, which is
+// slow to compile.
+
 namespace millrace {
 namespace {
 
@@ -159,7 +162,7 @@ void follow_assigned_weights(const torch::nn::Sequential& net, std::vector<Layer
 
 }  // namespace
 
-std::vector<Layer> flatten(const torch::nn::Sequential& net) {
+std::vector<Layer> detail::flatten(const torch::nn::Sequential& net) {
   std::vector<Layer> layers;
   if (!net.is_empty()) {
     ModuleModes modes;

@@ -20,8 +20,8 @@ struct NoCutRange {
   std::string reason;
 };
 
-/// Layers that share a buffer are always bound. Those that share a trainable weight are bound if
-/// a schedule trains them that does not accumulate; `trained_by` is null for inference.
+/// Layers that share a buffer must stay together. So must layers that share a trainable weight,
+/// unless the schedule accumulates gradients. `trained_by` is null for inference.
 ///
 /// Throws InvalidArgument for parameters that share memory without being one tensor.
 std::vector<NoCutRange> find_no_cut_ranges(std::span<const Layer> layers,

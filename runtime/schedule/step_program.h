@@ -13,7 +13,7 @@ struct ReplicaProgram {
   std::shared_ptr<const Round> round;
   int first = 0;
   int count = 0;
-  /// Up to and including the call.
+  /// This replica's history, up to and including the call.
   History history{};
 };
 
@@ -24,11 +24,12 @@ struct Transfer {
   const Action* action = nullptr;
 };
 
-/// All that a call sets off.
+/// Everything that the workers of all replicas do for one call.
 struct StepProgram {
   /// By replica.
   std::vector<ReplicaProgram> replica_programs;
-  /// They point into the rounds. Only several processes need them.
+  /// The order of the transfers, which only a pipeline across processes needs. They point into the
+  /// rounds.
   std::vector<Transfer> transfers{};
 };
 
@@ -39,7 +40,8 @@ inline bool is_transfer(const Action& action) {
 /// The stage at the other end.
 int peer_of(const Topology& topology, const Action& exchange);
 
-/// Without the transfers. `previous` is that of the latest call that did not just infer, if any.
+/// Leaves `transfers` empty. `previous` is the program of the latest call that was not an
+/// inference, or null.
 StepProgram step_program_of(const Schedule& schedule, const Topology& topology, const Call& call,
                             const StepProgram* previous);
 

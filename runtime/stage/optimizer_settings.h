@@ -13,7 +13,6 @@ void validate(const Optimizer& optimizer);
 /// For timing: about as much work, at a rate of 0. A user's own rule may count its calls, so Adam
 /// takes its place.
 Optimizer for_timing(Optimizer optimizer);
-double weight_decay(const Optimizer& optimizer);
 /// PyTorch's names for the tensors of each weight's size that it keeps. Adam's for a user's rule.
 std::vector<std::string> moments_of(const Optimizer& optimizer);
 

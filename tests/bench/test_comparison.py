@@ -8,7 +8,7 @@ import pytest
 from bench.peers import report, results, tuning
 from bench.peers.choices import Choice
 from bench.peers.contender import Failure, Venue
-from bench.peers.contest import Contest, take_turns
+from bench.peers.comparison import Comparison, take_turns
 from bench.peers.peer import Peer
 from bench.peers.workloads import ONE_F_ONE_B, ONLINE, WORKLOADS
 
@@ -114,13 +114,13 @@ def test_a_peer_that_dies_is_quoted(tmp_path, monkeypatch):
 
 
 def test_millrace_is_tuned_once_and_keeps_its_plan(tmp_path):
-    def contest(program):
+    def comparison(program):
         venue, cache = Venue(program, tmp_path, gpus=0), tuning.TuningCache(tmp_path)
-        return Contest(venue, cache, peers=(), retune=(), turns=2, seconds=0.01, weighs_memory=True)
+        return Comparison(venue, cache, peers=(), retune=(), turns=2, seconds=0.01, weighs_memory=True)
 
-    contest(FAKE_SPEEDUP).tune(LENET)
-    settings = contest(tmp_path / "absent").tune(LENET)
-    timings = contest(FAKE_SPEEDUP).run(LENET, settings)["timings"]
+    comparison(FAKE_SPEEDUP).tune(LENET)
+    settings = comparison(tmp_path / "absent").tune(LENET)
+    timings = comparison(FAKE_SPEEDUP).run(LENET, settings)["timings"]
 
     assert timings[ONE_F_ONE_B]["settings"]["microbatches"] == 4
     assert timings[ONE_F_ONE_B]["samples_per_second"] == [1001, 1001]
@@ -129,9 +129,9 @@ def test_millrace_is_tuned_once_and_keeps_its_plan(tmp_path):
 
 def test_processes_run_the_plan_of_the_threads_and_are_judged_against_them(tmp_path):
     venue, cache = Venue(FAKE_SPEEDUP, tmp_path, gpus=0), tuning.TuningCache(tmp_path)
-    contest = Contest(venue, cache, peers=(), retune=(), turns=1, seconds=0.01, weighs_memory=False)
+    comparison = Comparison(venue, cache, peers=(), retune=(), turns=1, seconds=0.01, weighs_memory=False)
     workload = WORKLOADS["resnet20-b32"]
-    ratios = contest.run(workload, contest.tune(workload))["ratios"]
+    ratios = comparison.run(workload, comparison.tune(workload))["ratios"]
     assert [(each["baseline"], each["median"], each["target"]) for each in ratios] == [
         (ONLINE, 901 / 1001, 0.9),
         (ONE_F_ONE_B, 901 / 1001, 0.9),
@@ -143,9 +143,9 @@ def test_a_real_peer_is_timed_and_weighed(tmp_path):
     chosen = {"channels_last": True, "threads": 1, "microbatches": 2, "cut": "conv2"}
     cache.save(LENET.name, "pipelining", chosen)
     venue = Venue(FAKE_SPEEDUP, tmp_path, gpus=0)
-    contest = Contest(venue, cache, ["pipelining"], (), turns=1, seconds=0.02, weighs_memory=True)
+    comparison = Comparison(venue, cache, ["pipelining"], (), turns=1, seconds=0.02, weighs_memory=True)
 
-    outcome = contest.run(LENET, contest.tune(LENET))
+    outcome = comparison.run(LENET, comparison.tune(LENET))
 
     assert [ratio["baseline"] for ratio in outcome["ratios"]] == ["pipelining", "pipelining"]
     assert outcome["absent"]["eager"] == "left out by --peers"

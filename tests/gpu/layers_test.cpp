@@ -12,7 +12,7 @@
 
 #include <cmath>
 
-#include "tests/gpu/rehearsal.h"
+#include "tests/gpu/without_gpu.h"
 #include "tests/support/checks.h"
 
 namespace millrace::test {

@@ -8,7 +8,7 @@
 
 #include <cmath>
 
-#include "tests/gpu/rehearsal.h"
+#include "tests/gpu/without_gpu.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 

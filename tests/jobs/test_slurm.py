@@ -1,4 +1,4 @@
-"""Runs the batch script and the real program, with stand-ins for srun and scontrol."""
+"""Runs the batch script and the real program, with fakes for srun and scontrol."""
 
 import json
 import os
@@ -12,7 +12,7 @@ import pytest
 from tools.dev.shell import ROOT
 
 SCRIPT = ROOT / "examples/slurm/train.sh"
-STAND_INS = {
+FAKES = {
     "srun": 'while [ "${1#--}" != "$1" ]; do shift; done; echo $$ > task.pid; exec "$@"',
     "scontrol": 'echo "$@" >> scontrol.log',
 }
@@ -20,7 +20,7 @@ STAND_INS = {
 
 @pytest.fixture
 def submit(env, data, tmp_path):
-    for name, body in STAND_INS.items():
+    for name, body in FAKES.items():
         (tmp_path / name).write_text(f"#!/bin/sh\n{body}\n")
         (tmp_path / name).chmod(0o755)
     job_env = {

@@ -14,6 +14,7 @@ millrace_add_tests(millrace-runtime-tests
     launch_test.cpp
     losses_test.cpp
     memory_test.cpp
+    model_test.cpp
     modules_test.cpp
     online_test.cpp
     pipeline_test.cpp

@@ -12,7 +12,7 @@
 #include <cmath>
 #include <csignal>
 
-#include "runtime/comm/world.h"
+#include "runtime/comm/control_channel.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
@@ -222,7 +222,7 @@ TEST_F(Ranks, PassTensorsOfAnyKindAndSizeWithTheirStrides) {
                   block.sum(),
                   block.narrow(2, 0, 0),
                   at::randn({5'000'000})};
-  // Enough for the envelope to need a second transfer.
+  // Enough for the header to need a second transfer.
   tensors.resize(100, block[0][0]);
   State state{{"undefined", {}}};
   for (const Tensor& tensor : tensors) {
@@ -234,6 +234,53 @@ TEST_F(Ranks, PassTensorsOfAnyKindAndSizeWithTheirStrides) {
     EXPECT_TRUE(!sent.defined() || (tensor.equal(sent) && tensor.strides() == sent.strides()))
         << name;
   }
+}
+
+struct Greeting {
+  std::string text;
+  std::optional<Tensor> tensor;
+
+  friend auto fields_of(Greeting& self) { return std::tie(self.text, self.tensor); }
+};
+
+TEST_F(Ranks, GetMessagesByTypeAlsoFromBeforeTheyOpenedTheChannel) {
+  World& world = *world_of({});
+  ControlChannel earlier(world);
+  if (rank() == 0) {
+    ControlChannel channel(world);
+    channel.broadcast(Greeting{"hello", at::ones({3})});
+    channel.broadcast(7);
+    channel.broadcast(8);
+    earlier.broadcast(true);
+    return;
+  }
+  // A link keeps the order, so the other channel's messages have arrived by now.
+  EXPECT_TRUE(earlier.receive<bool>(0));
+  ControlChannel channel(world);
+  const Greeting greeting = std::get<Greeting>(channel.receive_any<int, Greeting>(0));
+  EXPECT_EQ(greeting.text, "hello");
+  EXPECT_TRUE(greeting.tensor.value().equal(at::ones({3})));
+  EXPECT_EQ(channel.receive<int>(0), 7);
+  EXPECT_THAT([&] { channel.receive<Greeting>(0); },
+              testing::ThrowsMessage<Error>(testing::HasSubstr("in another call than rank 0")));
+}
+
+TEST_F(Ranks, AllThrowAChannelsFailureAsTheClassThatItHad) {
+  const auto expect_everywhere = []<class Failure>(const Failure& failure) {
+    ControlChannel channel(*world_of({}));
+    if (rank() == 2) {
+      channel.fail(std::make_exception_ptr(failure));
+    }
+    EXPECT_THAT([&] { channel.receive<int>(rank() == 0 ? 1 : 0); },
+                testing::ThrowsMessage<Failure>("the cause"));
+  };
+  expect_everywhere(OutOfMemory("the cause", 1, "layer"));
+  expect_everywhere(StageError("the cause", 1, "layer"));
+  expect_everywhere(DoesNotFit("the cause"));
+  expect_everywhere(InvalidArgument("the cause"));
+  expect_everywhere(NonFiniteLoss("the cause", 3));
+  expect_everywhere(NonFiniteState("the cause"));
+  expect_everywhere(RankLost("the cause", 2));
 }
 
 TEST_F(Ranks, EndATransferThatIsHalfDoneWhenTheyClose) {

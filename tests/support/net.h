@@ -1,5 +1,6 @@
 #pragma once
 
+#include <millrace/model.h>
 #include <millrace/value.h>
 
 #include <functional>
@@ -85,5 +86,7 @@ std::vector<Batch> vector_batches(const std::vector<int>& rows);
 
 /// As even as can be.
 std::vector<int> even_balance(int layers, int chunks);
+
+inline std::vector<Layer> flatten(const Model& model) { return model.layers(); }
 
 }  // namespace millrace::test

@@ -12,17 +12,45 @@ from tools.dev.tidy import INCLUDE
 MODULE = ROOT / "cmake/Layers.cmake"
 LAYERS = ["include", *re.search(r"set\(MILLRACE_LAYERS (.*)\)", MODULE.read_text())[1].split()]
 
+# The folders inside a layer, from the bottom up. "" stands for the layer's own files. A subfolder
+# counts as the folder that it is in.
+FOLDERS = {
+    "runtime": ["util", "schedule", "device", "comm", "model", "kernels", "stage", "engine"],
+    "partition": ["solve", "measure", ""],
+    "experiments": ["", "cli", "data", "results", "training", "programs"],
+}
+BEHIND_THE_PUBLIC_API = ("runtime/stage/", "runtime/engine/", "partition/")
 
-def test_no_file_includes_a_higher_layer():
-    upward = [
-        f"{file.relative_to(ROOT)} includes {name}"
-        for height, layer in enumerate(LAYERS)
+
+def height_of(path):
+    """Raises ValueError for a folder that is not listed."""
+    layer, *folders, _ = path.split("/")
+    inner = FOLDERS[layer].index(folders[0] if folders else "") if layer in FOLDERS else 0
+    return LAYERS.index(layer), inner
+
+
+def includes_in(*layers):
+    """Each of their files, with each file of the project that it includes."""
+    return [
+        (str(file.relative_to(ROOT)), name)
+        for layer in layers
         for file in (ROOT / layer).rglob("*")
         if file.suffix in (".cpp", ".h")
         for name in INCLUDE.findall(file.read_text())
-        if name.partition("/")[0] in LAYERS[height + 1 :]
+        if name.partition("/")[0] in LAYERS
     ]
-    assert not upward
+
+
+def test_no_file_includes_a_higher_folder():
+    includes = includes_in(*LAYERS)
+    assert ("runtime/engine/chunk.h", "runtime/stage/executor.h") in includes
+    assert not [(file, name) for file, name in includes if height_of(name) > height_of(file)]
+
+
+def test_the_programs_reach_the_engine_and_the_planner_only_through_the_public_api():
+    includes = includes_in("experiments", "examples")
+    assert includes
+    assert not [(file, name) for file, name in includes if name.startswith(BEHIND_THE_PUBLIC_API)]
 
 
 @pytest.mark.parametrize(

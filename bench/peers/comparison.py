@@ -31,7 +31,7 @@ def take_turns(
 
 
 @dataclass(frozen=True)
-class Contest:
+class Comparison:
     venue: Venue
     cache: tuning.TuningCache
     peers: Collection[str]
