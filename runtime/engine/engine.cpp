@@ -106,6 +106,12 @@ Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& optio
   }
 }
 
+std::int64_t Engine::push(const Value& input, const Value& target) {
+  const std::lock_guard turn(turn_);
+  tracker_.wait_for_room();
+  return submit_push({input, target});
+}
+
 std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& target) {
   const std::unique_lock turn(turn_, std::try_to_lock);
   tracker_.throw_if_failed();

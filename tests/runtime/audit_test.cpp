@@ -17,22 +17,22 @@ using Role = Audit::Role;
 using testing::Contains;
 using testing::HasSubstr;
 
-struct Placement {
+struct DeviceLayout {
   std::vector<std::string> devices;
   Link link = Link::automatic;
   at::Device callers_device = at::kCPU;
 };
 
 const at::Device kSecondGpu(at::kCUDA, 1);
-const std::vector<Placement> kPlacements{{{"cuda:0"}},
-                                         {{"cuda:0"}, Link::nccl},
-                                         {{"cuda:0"}, Link::copy},
-                                         {{"cuda"}},
-                                         {{"cuda"}, Link::copy},
-                                         {{"cuda:0", "cuda:1"}, Link::automatic, kSecondGpu},
-                                         {{"cuda:1"}, Link::automatic, kSecondGpu},
-                                         {{"cpu", "cuda:0", "cpu", "cuda:1"}},
-                                         {{"cuda:0", "cpu"}, Link::automatic, kSecondGpu}};
+const std::vector<DeviceLayout> kPlacements{{{"cuda:0"}},
+                                            {{"cuda:0"}, Link::nccl},
+                                            {{"cuda:0"}, Link::copy},
+                                            {{"cuda"}},
+                                            {{"cuda"}, Link::copy},
+                                            {{"cuda:0", "cuda:1"}, Link::automatic, kSecondGpu},
+                                            {{"cuda:1"}, Link::automatic, kSecondGpu},
+                                            {{"cpu", "cuda:0", "cpu", "cuda:1"}},
+                                            {{"cuda:0", "cpu"}, Link::automatic, kSecondGpu}};
 
 struct Audited {
   State state;
@@ -78,7 +78,7 @@ Audited exercise(const Net& net, const Options& options, const std::vector<Batch
   return audited;
 }
 
-Audited audit(const Net& net, Options options, const Placement& placement,
+Audited audit(const Net& net, Options options, const DeviceLayout& placement,
               const std::vector<Batch>& stream, Audit::Settings settings = {}) {
   options.devices = placement.devices;
   options.link = placement.link;
@@ -163,17 +163,17 @@ TEST(Audit, CountsAWorkersSynchronization) {
   EXPECT_GT(Audit::take_counts().worker_synchronizations, 0);
 }
 
-std::set<std::string> findings_with(const Placement& placement, const Audit::Settings& fault) {
+std::set<std::string> findings_with(const DeviceLayout& placement, const Audit::Settings& fault) {
   return audit(conv_net(), options_for("online"), placement, image_batches(std::vector(12, 2)),
                fault)
       .findings;
 }
 
 TEST(Audit, CatchesEachKindOfRemovedWait) {
-  const Placement one_gpu{{"cuda:0"}};
-  const Placement nccl{{"cuda"}};
-  const Placement copies{{"cuda"}, Link::copy};
-  const std::vector<std::tuple<const char*, Placement, Role, Role>> waits{
+  const DeviceLayout one_gpu{{"cuda:0"}};
+  const DeviceLayout nccl{{"cuda"}};
+  const DeviceLayout copies{{"cuda"}, Link::copy};
+  const std::vector<std::tuple<const char*, DeviceLayout, Role, Role>> waits{
       {"a message on one GPU", one_gpu, Role::compute, Role::compute},
       {"an input", one_gpu, Role::compute, Role::transfer},
       {"the caller's weights", one_gpu, Role::compute, Role::caller},

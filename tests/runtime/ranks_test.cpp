@@ -307,8 +307,10 @@ TEST_F(Ranks, SurviveWritingToAConnectionThatHasClosed) {
 }
 
 /// Those of this process, as the audit notes them.
-std::vector<Audit::Crossing> crossings_of(const Placement& placement, const Topology& topology,
+std::vector<Audit::Crossing> crossings_of(const PipelineSpec& spec,
                                           const StepProgram& step_program) {
+  const Placement& placement = spec.placement;
+  const Topology& topology = spec.topology;
   std::vector<Audit::Crossing> crossings;
   for (const auto& [replica, stage, action] :
        order_transfers(topology, step_program.replica_programs)) {
@@ -322,7 +324,7 @@ std::vector<Audit::Crossing> crossings_of(const Placement& placement, const Topo
     }
     // Under partime, a stage has no gradient to pass on until one has reached it.
     const auto has_a_tensor = [&](const MessageId& id) {
-      return placement.schedule != &kPartime || id.kind != MessageKind::gradient ||
+      return spec.schedule != &kPartime || id.kind != MessageKind::gradient ||
              id.batch >= std::int64_t{2} * (topology.stages - 1 - id.from);
     };
     const std::size_t out = std::ranges::count_if(action->out, has_a_tensor);
@@ -349,7 +351,7 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
     Audit audit({.gpus = 1});
     lead_or_follow(net, plan, options, audit, [&](Engine& engine) { train(engine, stream); });
 
-    const PipelineSpec spec(flatten(net), plan, options, audit);
+    const PipelineSpec spec(flatten(net), plan, options, {audit, world_of(options)});
     std::vector<Audit::Crossing> expected;
     StepProgram step_program;
     for (int batch = 0; batch <= std::ssize(stream); ++batch) {
@@ -357,8 +359,7 @@ TEST_F(Ranks, IssueTransfersOnAGpuFromOneThreadInTheCheckersOrder) {
                       options.microbatches};
       step_program = step_program_of(*spec.schedule, spec.topology, call,
                                      batch == 0 ? nullptr : &step_program);
-      std::ranges::move(crossings_of(spec.placement, spec.topology, step_program),
-                        std::back_inserter(expected));
+      std::ranges::move(crossings_of(spec, step_program), std::back_inserter(expected));
     }
     const Audit::Counts counts = Audit::take_counts();
     ASSERT_GT(counts.crossings.size(), expected.size());
