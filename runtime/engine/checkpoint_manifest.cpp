@@ -22,57 +22,52 @@ std::string_view covered_part(std::string_view text) {
   return text.substr(0, text.rfind(kOwnChecksum));
 }
 
-/// Calls `visit(name, rule, field)` for each field that is stored as it is.
-template <class AnyManifest, class Visit>
-void visit_fields(AnyManifest& manifest, Visit visit) {
-  auto& snapshot = manifest.snapshot;
-  visit("generation", rules::kSize, manifest.generation);
-  visit("weights_crc32c", kUnsigned, manifest.weights_checksum);
-  visit("optimizer_crc32c", kUnsigned, manifest.optimizer_checksum);
-  visit("steps", rules::kSize, snapshot.counters.steps);
-  visit("skipped", rules::kSize, snapshot.counters.skipped);
-  visit("pushed", rules::kSize, snapshot.counters.pushed);
-  visit("seed", kUnsigned, snapshot.seed);
-  visit("optimizer", rules::kText, snapshot.optimizer);
-  visit("lr", kAmount, snapshot.lr);
-  visit("latest_lr", kAmount, snapshot.counters.lr);
-  visit("online_delay", rules::kCount, snapshot.about.online.delay_per_stage);
-  visit("online_damping", kAmount, snapshot.about.online.damping);
-  visit("online_reach", kAmount, snapshot.about.online.reach);
-  visit("online_ramp", rules::kIndex, snapshot.about.online.ramp);
-  visit("notes", rules::kText, snapshot.about.notes);
+/// A manifest with the two fields that are stored in another form.
+struct StoredManifest {
+  Manifest manifest{};
+  Json plan{};
+  std::uint32_t checksum = 0;
+};
+
+void each_field(StoredManifest& stored, auto field) {
+  auto& [snapshot, generation, weights_checksum, optimizer_checksum] = stored.manifest;
+  field("generation", generation, rules::kSize);
+  field("weights_crc32c", weights_checksum, kUnsigned);
+  field("optimizer_crc32c", optimizer_checksum, kUnsigned);
+  field("steps", snapshot.counters.steps, rules::kSize);
+  field("skipped", snapshot.counters.skipped, rules::kSize);
+  field("pushed", snapshot.counters.pushed, rules::kSize);
+  field("seed", snapshot.seed, kUnsigned);
+  field("optimizer", snapshot.optimizer, rules::kText);
+  field("lr", snapshot.lr, kAmount);
+  field("latest_lr", snapshot.counters.lr, kAmount);
+  field("online_delay", snapshot.about.online.delay_per_stage, rules::kCount);
+  field("online_damping", snapshot.about.online.damping, kAmount);
+  field("online_reach", snapshot.about.online.reach, kAmount);
+  field("online_ramp", snapshot.about.online.ramp, rules::kIndex);
+  field("notes", snapshot.about.notes, rules::kText);
+  field("microbatches", snapshot.about.microbatches, rules::kCount.optional());
+  field("plan", stored.plan, kObject);
+  field("crc32c", stored.checksum, kUnsigned);
 }
 
 }  // namespace
 
 std::string to_json(const Manifest& manifest) {
-  Json json = kCheckpointFormat.header();
-  visit_fields(manifest,
-               [&](const char* name, const FieldRule&, const auto& field) { json[name] = field; });
-  json["microbatches"] = manifest.snapshot.about.microbatches;
-  json["plan"] = Json::parse(to_json(manifest.snapshot.about.plan));
-  json["crc32c"] = 0;
-  const std::string text = dump_json(json);
+  const StoredManifest stored{manifest, Json::parse(to_json(manifest.snapshot.about.plan))};
+  const std::string text = dump_json(write_fields(stored, kCheckpointFormat.header()));
   const std::string_view covered = covered_part(text);
   return fmt::format("{}{}: {}\n}}\n", covered, kOwnChecksum, crc32c(covered));
 }
 
 Manifest manifest_from_json(std::string_view text) {
   const Json json = kCheckpointFormat.parse(text);
-  JsonFields fields(json, kCheckpointFormat);
-  std::uint32_t checksum = 0;
-  fields.read("crc32c", kUnsigned, checksum);
-  if (checksum != crc32c(covered_part(text))) {
+  // First, so that damage is not reported as a wrong field.
+  if (json.value("crc32c", Json()) != crc32c(covered_part(text))) {
     throw InvalidArgument("it does not match its checksum");
   }
-  Manifest manifest;
-  visit_fields(manifest, [&](const char* name, const FieldRule& rule, auto& field) {
-    fields.read(name, rule, field);
-  });
-  Json plan;
-  fields.read("plan", kObject, plan);
+  auto [manifest, plan, checksum] = read_fields<StoredManifest>(json, kCheckpointFormat);
   Snapshot& snapshot = manifest.snapshot;
-  fields.read_if_given("microbatches", rules::kCount, snapshot.about.microbatches);
   snapshot.about.plan = plan_from_json(plan.dump());
   snapshot.about.steps = snapshot.counters.steps;
   snapshot.counters.completed = snapshot.counters.pushed;

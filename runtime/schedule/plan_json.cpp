@@ -13,72 +13,60 @@ namespace {
 /// Version 2 adds "peer_copies".
 constexpr JsonFormat kPlanFormat{"plan", 2};
 
-void require_agreement(const Plan& plan, const JsonFields& fields) {
+void require_consistent(const Plan& plan) {
   if (plan.balance.empty() || plan.balance.size() % plan.chunks != 0) {
-    fields.refuse("balance", fmt::format("list {} chunk(s) for each stage", plan.chunks));
+    kPlanFormat.refuse("balance", fmt::format("list {} chunk(s) for each stage", plan.chunks));
   }
   if (!plan.devices.empty() &&
       std::ssize(plan.devices) != std::int64_t{plan.stages()} * plan.replicas) {
-    fields.refuse("devices",
-                  fmt::format("be empty, or name one for each of the {} stages{}", plan.stages(),
-                              plan.replicas > 1 ? " of each replica" : ""));
+    kPlanFormat.refuse(
+        "devices", fmt::format("be empty, or name one for each of the {} stages{}", plan.stages(),
+                               plan.replicas > 1 ? " of each replica" : ""));
   }
   if (!plan.seconds.empty() && plan.seconds.size() != plan.balance.size()) {
-    fields.refuse("seconds", "be empty, or as long as \"balance\"");
+    kPlanFormat.refuse("seconds", "be empty, or as long as \"balance\"");
   }
   if (!plan.parameters.empty() && plan.parameters.size() != plan.layers.size()) {
-    fields.refuse("parameters", "be empty, or as long as \"layers\"");
+    kPlanFormat.refuse("parameters", "be empty, or as long as \"layers\"");
   }
   const auto is_named = [&](const Schedule* each) {
     return each->exact && each->name == plan.schedule;
   };
   if (!plan.schedule.empty() && std::ranges::none_of(all_schedules(), is_named)) {
-    fields.refuse("schedule", "be empty, or name an exact schedule");
+    kPlanFormat.refuse("schedule", "be empty, or name an exact schedule");
   }
 }
 
 }  // namespace
 
+void each_field(Plan& plan, auto field) {
+  field("peer_copies", plan.peer_copies, rules::kFlag.optional());
+  field("balance", plan.balance, rules::kCount);
+  field("devices", plan.devices, rules::kText.optional());
+  field("chunks", plan.chunks, rules::kCount.optional());
+  field("replicas", plan.replicas, rules::kCount.optional());
+  field("channels_last", plan.channels_last, rules::kFlag.optional());
+  field("schedule", plan.schedule, rules::kText.optional());
+  field("recompute", plan.recompute, rules::kFlag.optional());
+  field("advised_microbatches", plan.advised_microbatches, rules::kIndex.optional());
+  field("step_seconds", plan.step_seconds, rules::kSeconds.optional());
+  field("seconds", plan.seconds, rules::kSeconds.optional());
+  field("layers", plan.layers, rules::kText.optional());
+  field("parameters", plan.parameters, rules::kSize.optional());
+}
+
 std::string to_json(const Plan& plan) {
   // The oldest version that holds the plan, so that hosts with an earlier release can read it.
-  Json json = JsonFormat{kPlanFormat.name, plan.peer_copies ? 2 : 1}.header();
-  if (plan.peer_copies) {
-    json["peer_copies"] = true;
+  Json json = write_fields(plan, JsonFormat{kPlanFormat.name, plan.peer_copies ? 2 : 1}.header());
+  if (!plan.peer_copies) {
+    json.erase("peer_copies");
   }
-  json["balance"] = plan.balance;
-  json["devices"] = plan.devices;
-  json["chunks"] = plan.chunks;
-  json["replicas"] = plan.replicas;
-  json["channels_last"] = plan.channels_last;
-  json["schedule"] = plan.schedule;
-  json["recompute"] = plan.recompute;
-  json["advised_microbatches"] = plan.advised_microbatches;
-  json["step_seconds"] = plan.step_seconds;
-  json["seconds"] = plan.seconds;
-  json["layers"] = plan.layers;
-  json["parameters"] = plan.parameters;
   return dump_json(json);
 }
 
 Plan plan_from_json(std::string_view text) {
-  const Json json = kPlanFormat.parse(text);
-  JsonFields fields(json, kPlanFormat);
-  Plan plan;
-  fields.read("balance", rules::kCount, plan.balance);
-  fields.read_if_given("devices", rules::kText, plan.devices);
-  fields.read_if_given("chunks", rules::kCount, plan.chunks);
-  fields.read_if_given("replicas", rules::kCount, plan.replicas);
-  fields.read_if_given("channels_last", rules::kFlag, plan.channels_last);
-  fields.read_if_given("peer_copies", rules::kFlag, plan.peer_copies);
-  fields.read_if_given("schedule", rules::kText, plan.schedule);
-  fields.read_if_given("recompute", rules::kFlag, plan.recompute);
-  fields.read_if_given("advised_microbatches", rules::kIndex, plan.advised_microbatches);
-  fields.read_if_given("step_seconds", rules::kSeconds, plan.step_seconds);
-  fields.read_if_given("seconds", rules::kSeconds, plan.seconds);
-  fields.read_if_given("layers", rules::kText, plan.layers);
-  fields.read_if_given("parameters", rules::kSize, plan.parameters);
-  fields.refuse_unread_fields();
-  require_agreement(plan, fields);
+  Plan plan = read_fields<Plan>(kPlanFormat.parse(text), kPlanFormat);
+  require_consistent(plan);
   return plan;
 }
 

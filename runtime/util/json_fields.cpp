@@ -52,71 +52,50 @@ Json JsonFormat::parse(std::string_view text) const {
     throw InvalidArgument(fmt::format("the {} is not valid UTF-8 JSON: {}", name,
                                       text_with_id.substr(text_with_id.find(' ') + 1)));
   }
-  const JsonFields fields(json, *this);
   if (!json.is_object() || json.value("format", Json()) != header()["format"]) {
-    fields.refuse("format", fmt::format("be \"millrace-{0}\"; give a {0}.json", name));
+    refuse("format", fmt::format("be \"millrace-{0}\"; give a {0}.json", name));
   }
   if (const Json found = json.value("format_version", Json());
       !rules::kCount.holds(found) || found > version) {
-    fields.refuse("format_version",
-                  fmt::format("be the number {}{}; a higher one needs a newer millrace", version,
-                              version > 1 ? " or an earlier one" : ""));
+    refuse("format_version", fmt::format("be the number {}{}; a higher one needs a newer millrace",
+                                         version, version > 1 ? " or an earlier one" : ""));
   }
   return json;
+}
+
+void JsonFormat::refuse(std::string_view field, std::string_view what) const {
+  throw InvalidArgument(fmt::format("the {}'s \"{}\" must {}", name, field, what));
 }
 
 std::string dump_json(const Json& json) {
   return json.dump(2, ' ', /*ensure_ascii=*/false, Json::error_handler_t::replace) + "\n";
 }
 
-JsonFields::JsonFields(const Json& json, const JsonFormat& format)
-    : json_(&json), document_(format.name), read_{"format", "format_version"} {}
-
-void JsonFields::refuse(std::string_view field, std::string_view rule) const {
-  throw InvalidArgument(fmt::format("the {}'s \"{}{}\" must {}", document_, path_, field, rule));
+const Json* FieldReader::find(const char* name, const FieldRule& rule) {
+  known_.emplace_back(name);
+  const auto found = object_.find(name);
+  if (found == object_.end() && !rule.is_optional) {
+    format_.refuse(path_ + name, "be given");
+  }
+  return found == object_.end() ? nullptr : &*found;
 }
 
-void JsonFields::refuse_unread_fields() const {
-  for (const auto& [field, value] : json_->items()) {
-    if (std::ranges::count(read_, field) == 0) {
-      throw InvalidArgument(
-          fmt::format("the {} has the unknown field \"{}{}\"; remove it", document_, path_, field));
+void FieldReader::require(bool holds, const std::string& path, const char* rule,
+                          bool in_list) const {
+  if (!holds) {
+    format_.refuse(path,
+                   fmt::format("be {}{}", in_list ? "a list whose items are each " : "", rule));
+  }
+}
+
+void FieldReader::refuse_unknown_fields() const {
+  for (const auto& [name, value] : object_.items()) {
+    const bool is_header = path_.empty() && format_.header().contains(name);
+    if (!is_header && std::ranges::count(known_, name) == 0) {
+      throw InvalidArgument(fmt::format("the {} has the unknown field \"{}{}\"; remove it",
+                                        format_.name, path_, name));
     }
   }
-}
-
-const Json* JsonFields::find(const char* field) {
-  read_.emplace_back(field);
-  const auto found = json_->find(field);
-  return found == json_->end() ? nullptr : &*found;
-}
-
-const Json& JsonFields::require(const char* field) {
-  const Json* value = find(field);
-  if (value == nullptr) {
-    refuse(field, "be given");
-  }
-  return *value;
-}
-
-void JsonFields::check(const char* field, const Json& value, const FieldRule& rule,
-                       bool is_list) const {
-  if (!is_list && !rule.holds(value)) {
-    refuse(field, fmt::format("be {}", rule.text));
-  }
-  if (is_list && !(value.is_array() && std::all_of(value.begin(), value.end(), rule.holds))) {
-    refuse(field, fmt::format("be a list whose items are each {}", rule.text));
-  }
-}
-
-std::vector<JsonFields> JsonFields::objects(const char* field) {
-  const Json& list = require(field);
-  check(field, list, {[](const Json& item) { return item.is_object(); }, "an object"}, true);
-  std::vector<JsonFields> items;
-  for (const Json& item : list) {
-    items.push_back({item, document_, fmt::format("{}{}[{}].", path_, field, items.size())});
-  }
-  return items;
 }
 
 }  // namespace millrace
