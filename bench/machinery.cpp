@@ -6,7 +6,7 @@
 #include <random>
 
 #include "bench/suites.h"
-#include "experiments/training/model.h"
+#include "experiments/training/network.h"
 #include "partition/measure/links.h"
 #include "partition/solve/search.h"
 #include "runtime/engine/engine.h"
@@ -57,7 +57,7 @@ void solve(benchmark::State& state, const Schedule* schedule) {
 void run_empty_actions(benchmark::State& state, const std::string& schedule) {
   const auto stages = static_cast<int>(state.range(0));
   const auto microbatches = static_cast<int>(state.range(1));
-  const experiments::Model model = experiments::make_model({"lenet"}, 0);
+  const experiments::Network model = experiments::make_network({"lenet"}, 0);
   const Layer nothing{.forward = [](const Value& input) { return input; }};
   std::vector<Layer> layers{nothing, nothing};
   for (std::size_t i = 0; i < layers.size(); ++i) {

@@ -2,7 +2,7 @@
 
 #include <vector>
 
-#include "experiments/timing/workload.h"
+#include "experiments/programs/timing/workload.h"
 
 namespace millrace::bench {
 

@@ -7,7 +7,7 @@
 #include <map>
 
 #include "bench/suites.h"
-#include "experiments/timing/balance_study.h"
+#include "experiments/programs/timing/balance_study.h"
 
 namespace millrace::bench {
 namespace {

@@ -5,7 +5,7 @@
 #include <algorithm>
 
 #include "bench/suites.h"
-#include "experiments/timing/workload.h"
+#include "experiments/programs/timing/workload.h"
 #include "partition/planner.h"
 
 namespace millrace::bench {

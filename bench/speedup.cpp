@@ -11,7 +11,7 @@
 
 #include "bench/plain_loop.h"
 #include "bench/suites.h"
-#include "experiments/timing/throughput.h"
+#include "experiments/programs/timing/throughput.h"
 #include "partition/solve/calibration.h"
 
 namespace millrace::bench {

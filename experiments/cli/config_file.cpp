@@ -10,7 +10,7 @@
 #include <numeric>
 #include <utility>
 
-#include "experiments/datasets/text.h"
+#include "experiments/text.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
@@ -32,7 +32,7 @@ std::size_t edit_distance(std::string_view a, std::string_view b) {
 }
 
 std::string nearest_key(std::string flag, const FlagNames& known) {
-  flag = datasets::lower_case(std::move(flag));
+  flag = lower_case(std::move(flag));
   if (flag == "--learning-rate") {
     return "lr";
   }

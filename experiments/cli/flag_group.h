@@ -13,7 +13,7 @@
 #include <vector>
 
 #include "experiments/cli/parsers.h"
-#include "experiments/datasets/text.h"
+#include "experiments/text.h"
 
 namespace millrace::experiments {
 
@@ -78,7 +78,7 @@ class Group {
   /// Without a value it means "on".
   void on_or_off(const std::string& name, std::string& field, const std::string& help) {
     const auto store = [name, &field](const std::string& written) {
-      const std::string given = datasets::lower_case(written);
+      const std::string given = lower_case(written);
       const bool off = given == "off" || given == "false";
       if (!off && !given.empty() && given != "on" && given != "true") {
         throw InvalidArgument(fmt::format("{} cannot be '{}'; give on or off", name, given));

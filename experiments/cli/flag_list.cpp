@@ -1,7 +1,7 @@
 #include "experiments/cli/flag_list.h"
 
+#include "experiments/cli/config.h"
 #include "experiments/cli/flag_group.h"
-#include "experiments/schedules.h"
 #include "models/registry.h"
 
 namespace millrace::experiments {
@@ -11,7 +11,7 @@ namespace {
 constexpr int kLongestSide = 8192;
 constexpr int kMostOutputs = 1'000'000;
 constexpr int kDeepest = 2000;
-constexpr int kMostPieces = 65536;
+constexpr int kMostMicrobatches = 65536;
 constexpr int kMostDevices = 4096;
 
 Parser count_or_auto(std::optional<int>& field, bool& automatic) {
@@ -212,11 +212,11 @@ void add_schedule_flags(Group flags, Config& config, Program program) {
       "--schedule", program == Program::compare ? "A,B" : "NAME",
       schedules(config.schedules, program),
       fmt::format("{} (the fastest exact one) [online]", fmt::join(schedule_names(), ", ")));
-  flags.value(
-      "--microbatches", "N", count_up_to(kMostPieces, config.microbatches),
-      "Pieces of a batch [4 under the exact pipelined schedules; under online, by the batch and "
-      "the stages; else 1]");
-  flags.value("--chunks", "N", count(config.chunks), "Pieces per stage under interleaved [2]");
+  flags.value("--microbatches", "N", count_up_to(kMostMicrobatches, config.microbatches),
+              "Micro-batches of a batch [4 under the exact pipelined schedules; under online, by "
+              "the batch and "
+              "the stages; else 1]");
+  flags.value("--chunks", "N", count(config.chunks), "Chunks per stage under interleaved [2]");
   flags.toggle("--recompute", config.recompute, "Save memory by running each forward pass twice");
   flags.value("--online-delay", "N", count(config.online_delay),
               "Under online, the micro-batches of delay per later stage [1 or 2]");
@@ -294,7 +294,7 @@ void add_timing_flags(Group flags, Config& config, Program program) {
   flags.value("--seconds", "S", store(config.seconds, parse_duration),
               "How long to time each cut or number of stages [2]");
   if (program == Program::speedup) {
-    flags.value("--max-in-flight", "N", count_up_to(kMostPieces, config.max_in_flight),
+    flags.value("--max-in-flight", "N", count_up_to(kMostMicrobatches, config.max_in_flight),
                 "Unfinished batches at once; fewer lower the latency [enough to fill the stages]");
   }
 }

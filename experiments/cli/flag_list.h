@@ -2,7 +2,7 @@
 
 #include <CLI/CLI.hpp>
 
-#include "experiments/cli/flags.h"
+#include "experiments/cli/command_line.h"
 
 namespace millrace::experiments {
 

@@ -8,7 +8,7 @@
 #include <limits>
 #include <string_view>
 
-#include "experiments/datasets/text.h"
+#include "experiments/text.h"
 
 namespace millrace::experiments {
 namespace {
@@ -48,7 +48,7 @@ bool remove_suffix(std::string& text, std::string_view suffix) {
 
 /// For "", "k", "ki", "m" and so on; NaN for anything else.
 double factor_of(std::string prefix) {
-  prefix = datasets::lower_case(prefix);
+  prefix = lower_case(prefix);
   if (prefix.empty()) {
     return 1;
   }
@@ -138,7 +138,7 @@ std::uint64_t parse_seed(const std::string& text) {
 
 std::int64_t parse_bytes(const std::string& text) {
   auto [number, unit] = read_quantity(text);
-  unit = datasets::lower_case(unit);
+  unit = lower_case(unit);
   remove_suffix(unit, "b");
   const double bytes = number * factor_of(unit);
   if (bytes >= 1 && bytes <= 1e18) {

@@ -41,8 +41,8 @@ bool DeviceImages::fit(const Images& images, std::int64_t device_memory) {
   return images.deep_pixels.empty() && std::ssize(images.pixels) <= device_memory / 25;
 }
 
-Examples DeviceImages::gather(std::span<const std::int64_t> samples,
-                              std::span<const Crop> crops) const {
+TensorBatch DeviceImages::gather(std::span<const std::int64_t> samples,
+                                 std::span<const Crop> crops) const {
   const at::Tensor labels = at::empty({std::ssize(samples)}, at::kLong);
   std::ranges::transform(samples, labels.data_ptr<std::int64_t>(),
                          [&](std::int64_t sample) { return images_.labels[sample]; });

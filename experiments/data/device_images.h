@@ -16,8 +16,8 @@ class DeviceImages {
   static bool fit(const Images& images, std::int64_t device_memory);
 
   /// The very numbers of `gather`. The targets are on the CPU.
-  [[nodiscard]] Examples gather(std::span<const std::int64_t> samples,
-                                std::span<const Crop> crops = {}) const;
+  [[nodiscard]] TensorBatch gather(std::span<const std::int64_t> samples,
+                                   std::span<const Crop> crops = {}) const;
 
  private:
   /// Without making the host wait.

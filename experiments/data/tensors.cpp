@@ -14,15 +14,14 @@
 #include <cmath>
 #include <numeric>
 
-#include "experiments/datasets/sample_order.h"
-#include "experiments/datasets/split_names.h"
+#include "experiments/data/formats/splits.h"
 
 namespace millrace::experiments {
 namespace {
 
 namespace fs = std::filesystem;
 
-using datasets::Part;
+using formats::Part;
 
 /// A model is built with an output for each, so a stray number must not count as a class.
 constexpr std::int64_t kMostTensorClasses = 1'000'000;
@@ -56,7 +55,7 @@ at::Tensor as_targets(at::Tensor targets, const fs::path& path, const std::strin
 }
 
 /// Its targets are undefined if the file has none.
-Examples read_examples(const fs::path& path, const std::string& loss) {
+TensorBatch read_examples(const fs::path& path, const std::string& loss) {
   auto tensors = read_safetensors(path).tensors;
   if (!tensors.contains("inputs")) {
     refuse_tensors(path, "it has no tensor 'inputs'; it needs 'inputs' and 'targets'");
@@ -80,20 +79,20 @@ Examples read_examples(const fs::path& path, const std::string& loss) {
   return {.inputs = inputs, .targets = as_targets(targets, path, loss)};
 }
 
-bool has_labels(const Examples& examples) {
-  const at::Tensor& targets = examples.targets;
+bool has_labels(const TensorBatch& batch) {
+  const at::Tensor& targets = batch.targets;
   return targets.defined() &&
          (targets.is_floating_point() || targets.ne(kNoLabel).any().item<bool>());
 }
 
-Examples with_labels(Examples examples, const fs::path& path) {
-  if (!has_labels(examples)) {
+TensorBatch with_labels(TensorBatch batch, const fs::path& path) {
+  if (!has_labels(batch)) {
     refuse_tensors(path, "it has no tensor 'targets' with labels; it needs 'inputs' and 'targets'");
   }
-  return examples;
+  return batch;
 }
 
-Examples rows_of(const Examples& all, const std::vector<std::int64_t>& numbers) {
+TensorBatch rows_of(const TensorBatch& all, const std::vector<std::int64_t>& numbers) {
   if (std::ssize(numbers) == all.inputs.size(0)) {
     return all;
   }
@@ -134,14 +133,13 @@ std::vector<std::int64_t> strata_of(const at::Tensor& targets) {
   return {first, first + rows};
 }
 
-std::string describe_sample(const Examples& examples) {
+std::string describe_sample(const TensorBatch& batch) {
   const auto describe = [](const at::Tensor& tensor) {
     return fmt::format("{} [{}]",
                        tensor.is_floating_point() ? "real" : c10::toString(tensor.scalar_type()),
                        fmt::join(tensor.sizes().slice(1), ", "));
   };
-  return fmt::format("{} with a target of {}", describe(examples.inputs),
-                     describe(examples.targets));
+  return fmt::format("{} with a target of {}", describe(batch.inputs), describe(batch.targets));
 }
 
 void hold_out_a_tenth(TensorData& data, const fs::path& path) {
@@ -149,7 +147,7 @@ void hold_out_a_tenth(TensorData& data, const fs::path& path) {
     refuse_tensors(path, "one sample cannot be divided into training and test data");
   }
   std::vector<std::int64_t> training;
-  const std::vector<bool> marks = datasets::last_tenth_of_each_class(strata_of(data.train.targets));
+  const std::vector<bool> marks = formats::last_tenth_of_each_class(strata_of(data.train.targets));
   for (std::int64_t row = 0; row < std::ssize(marks); ++row) {
     (marks[row] ? data.test_rows : training).push_back(row);
   }
@@ -165,7 +163,7 @@ std::vector<fs::path> split_files_in(const fs::path& folder) {
   std::error_code ignored;
   for (const fs::path& file : fs::directory_iterator(folder.empty() ? "." : folder, ignored)) {
     if (file.extension() == ".safetensors" && !file.filename().string().starts_with('.') &&
-        datasets::part_named(file.stem()) != Part::none) {
+        formats::part_named(file.stem()) != Part::none) {
       files.push_back(folder / file.filename());
     }
   }
@@ -188,13 +186,12 @@ TensorPaths find_tensor_files(const DataRequest& request) {
   if (!is_folder) {
     // A file that is named after a split stands for all of its data set's.
     const bool is_split =
-        datasets::part_named(path.stem()) != Part::none && fs::exists(path, ignored);
+        formats::part_named(path.stem()) != Part::none && fs::exists(path, ignored);
     std::erase_if(files, [&](const fs::path& file) {
-      return !is_split ||
-             datasets::rest_of_name(file.stem()) != datasets::rest_of_name(path.stem());
+      return !is_split || formats::rest_of_name(file.stem()) != formats::rest_of_name(path.stem());
     });
   }
-  TensorPaths paths{.train = datasets::path_of_part(files, Part::train)};
+  TensorPaths paths{.train = formats::path_of_part(files, Part::train)};
   if (!is_folder && request.is_final_test) {
     paths.tests = {path};
     return paths;
@@ -203,7 +200,7 @@ TensorPaths find_tensor_files(const DataRequest& request) {
     return {.train = path};
   }
   for (const Part part : {Part::validation, Part::test}) {
-    if (const std::optional<fs::path> file = datasets::path_of_part(files, part)) {
+    if (const std::optional<fs::path> file = formats::path_of_part(files, part)) {
       paths.tests.insert(request.is_final_test ? paths.tests.begin() : paths.tests.end(), *file);
     }
   }
@@ -234,7 +231,7 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
                                              data.test_file.string(), file.string())
                                : fmt::format("testing on {}; {} is not used",
                                              data.test_file.string(), file.string()));
-    } else if (Examples test = read_examples(file, loss);
+    } else if (TensorBatch test = read_examples(file, loss);
                has_labels(test) || request.predicts || !train || file == request.path) {
       data.test = request.predicts ? test : with_labels(test, file);
       data.test_file = file;
@@ -288,9 +285,9 @@ TensorData read_tensors(const DataRequest& request, const std::string& loss) {
   const SampleCounts counts = apply_limits(
       request.limits, {.train = data.train.inputs.size(0), .test = data.test.inputs.size(0)});
   data.train =
-      rows_of(data.train, datasets::first_samples(strata_of(data.train.targets), counts.train));
+      rows_of(data.train, formats::first_samples(strata_of(data.train.targets), counts.train));
   std::vector<std::int64_t> chosen =
-      datasets::first_samples(strata_of(data.test.targets), counts.test);
+      formats::first_samples(strata_of(data.test.targets), counts.test);
   data.test = rows_of(data.test, chosen);
   std::ranges::transform(chosen, chosen.begin(), [&](auto row) { return data.test_rows[row]; });
   data.test_rows = std::move(chosen);
@@ -310,14 +307,14 @@ Normalization measure_normalization(const at::Tensor& inputs) {
   return normalization;
 }
 
-Examples gather(const Examples& all, std::span<const std::int64_t> samples,
-                const Preprocessing& preprocessing) {
+TensorBatch gather(const TensorBatch& all, std::span<const std::int64_t> samples,
+                   const Preprocessing& preprocessing) {
   const at::Tensor rows = at::tensor(at::IntArrayRef(samples.data(), samples.size()));
   const auto pick = [&](const at::Tensor& tensor) {
     const at::Tensor picked = tensor.index_select(0, rows);
     return picked.is_floating_point() ? picked.to(preprocessing.dtype) : picked;
   };
-  Examples batch{.inputs = pick(all.inputs), .targets = pick(all.targets)};
+  TensorBatch batch{.inputs = pick(all.inputs), .targets = pick(all.targets)};
   if (const std::optional<Normalization>& normalization = preprocessing.normalization) {
     std::vector<std::int64_t> by_channel(batch.inputs.dim(), 1);
     by_channel[1] = -1;

@@ -8,14 +8,14 @@ namespace millrace::experiments {
 
 /// Data that is not images. Dimension 0 counts samples. Targets are int64 classes, or real values.
 struct TensorData {
-  Examples train{};
-  Examples test{};
+  TensorBatch train{};
+  TensorBatch test{};
   /// 0 for values to predict. Otherwise real targets are the classes' probabilities.
   std::int64_t classes = 0;
   /// The file of the test samples, and where they are in it.
   std::filesystem::path test_file{};
   std::vector<std::int64_t> test_rows{};
-  // As in Dataset.
+  // As in ImageDataset.
   std::vector<std::string> notes{};
   bool validates = false;
 };
@@ -30,7 +30,7 @@ TensorData read_tensors(const DataRequest& request, const std::string& loss = {}
 /// Along dimension 1.
 Normalization measure_normalization(const at::Tensor& inputs);
 
-Examples gather(const Examples& all, std::span<const std::int64_t> samples,
-                const Preprocessing& preprocessing);
+TensorBatch gather(const TensorBatch& all, std::span<const std::int64_t> samples,
+                   const Preprocessing& preprocessing);
 
 }  // namespace millrace::experiments

@@ -6,11 +6,11 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
-#include "experiments/output/report_files.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/programs/programs.h"
-#include "experiments/timing/balance_report.h"
+#include "experiments/programs/program.h"
+#include "experiments/programs/timing/balance_report.h"
+#include "experiments/results/report_files.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/training/pipeline_options.h"
 #include "runtime/engine/microbatch.h"
 #include "runtime/util/file.h"
 

@@ -10,15 +10,16 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/output/json.h"
-#include "experiments/output/predictions.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/programs/programs.h"
-#include "experiments/ranks/errands.h"
+#include "experiments/programs/predictions.h"
+#include "experiments/programs/program.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/summary.h"
+#include "experiments/results/terminal.h"
+#include "experiments/text.h"
+#include "experiments/training/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/pipeline_options.h"
-#include "experiments/training/weights_metadata.h"
+#include "experiments/training/weights.h"
 #include "runtime/model/layer.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/file.h"
@@ -77,7 +78,7 @@ bool run_eval(const Config& flags) {
   const Config config = completed(flags);
   const std::optional<Plan> saved_plan = read_plan(config);
   const Task task(config, Use::testing);
-  const Model model = task.fresh_model();
+  const Network model = task.fresh_network();
   const std::vector<Layer> layers = flatten(*model.net);
   const std::int64_t batch_size = test_batch_size(config);
 

@@ -4,9 +4,9 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/programs/programs.h"
+#include "experiments/programs/program.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/terminal.h"
 #include "experiments/training/experiment.h"
 #include "experiments/training/planning.h"
 #include "experiments/training/run.h"
@@ -17,7 +17,7 @@ bool run_train(const Config& config) {
   RunFolder out(config);
   require_room_for_training(config.out);
   const Experiment experiment(config);
-  const Job job = plan_job(experiment, config, experiment.saved_plan(), config.out);
+  const TrainingJob job = plan_job(experiment, config, experiment.saved_plan(), config.out);
 
   defer_signals();
   const std::filesystem::path folder = out.claim();

@@ -9,14 +9,14 @@
 #include <string_view>
 #include <utility>
 
+#include "experiments/cli/config.h"
 #include "experiments/cli/console.h"
-#include "experiments/output/report_files.h"
-#include "experiments/output/resumable.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/schedules.h"
-#include "experiments/training/baseline_threads.h"
+#include "experiments/results/report_files.h"
+#include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
+#include "partition/measure/timed_run.h"
+#include "runtime/device/cpu_quota.h"
 #include "runtime/engine/checkpoint_store.h"
 #include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
@@ -24,6 +24,50 @@
 
 namespace millrace::experiments {
 namespace {
+
+/// The number of threads with which a job of one CPU stage is fastest, by short timed runs. A
+/// resumed job keeps its number, because the last bits of the result depend on it.
+int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
+  int best = usable_cpu_threads();
+  if (job.resumed && job.resumed->threads_per_stage > 0) {
+    return std::min(best, job.resumed->threads_per_stage);
+  }
+  if (best == 1) {
+    return best;
+  }
+
+  const Network model = experiment.task().fresh_network();
+  const std::vector<Layer> layers = flatten(*model.net);
+  const Batch sample = experiment.task().rows(Split::train, 0, experiment.batch_size());
+  const auto step_seconds = [&](int threads, int steps) {
+    Options options = job.options;
+    options.threads = threads;
+    options.alone = true;
+    return TimedRun(layers, sample, job.plan, options, system_backend()).time(steps).step_seconds;
+  };
+
+  try {
+    constexpr double kSecondsATurn = 0.25;
+    constexpr int kMostTurns = 3;
+    const double step = std::max(step_seconds(best, 1), 1e-6);
+    // A short run is not worth a long trial.
+    const int steps = static_cast<int>(
+        std::clamp(kSecondsATurn / step, 1.0, std::max(experiment.steps() / 10.0, 1.0)));
+    const int turns = step > kSecondsATurn ? 1 : kMostTurns;
+    // In turns, since the machine's speed may drift. Halving stops once it no longer pays.
+    for (; best > 1; best /= 2) {
+      std::vector<double> ratios;
+      while (std::ssize(ratios) < turns) {
+        ratios.push_back(step_seconds(best / 2, steps) / step_seconds(best, steps));
+      }
+      if (median(ratios) >= 1) {
+        break;
+      }
+    }
+  } catch (const NonFiniteLoss&) {  // NOLINT(bugprone-empty-catch): the run will report it.
+  }
+  return best;
+}
 
 bool is_interleaved(std::string_view schedule) { return schedule == "interleaved"; }
 
@@ -113,15 +157,17 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
   return schedules;
 }
 
-Job plan_run(const Experiment& experiment, const Config& config, const std::optional<Plan>& given) {
+TrainingJob plan_run(const Experiment& experiment, const Config& config,
+                     const std::optional<Plan>& given) {
   return plan_job(experiment, config, given, config.out / folder_of_run(config));
 }
 
-Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, Config config) {
+TrainingJob plan_beside(const std::vector<TrainingJob>& planned, const Experiment& experiment,
+                        Config config) {
   if (planned.empty()) {
     return plan_run(experiment, config, experiment.saved_plan());
   }
-  const Job& previous = planned.back();
+  const TrainingJob& previous = planned.back();
   const int chunks =
       is_interleaved(config.schedule())
           ? default_chunks({.schedule = "interleaved", .chunks = config.chunks.value_or(0)})
@@ -141,14 +187,14 @@ Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, C
   return plan_run(experiment, config, std::nullopt);
 }
 
-Summary run_baseline(const Experiment& experiment, const Lineup& lineup,
+Summary run_baseline(const Experiment& experiment, const ComparisonPlan& planned,
                      const std::filesystem::path& folder) {
-  Summary summary = blank_summary(experiment, lineup.baseline);
-  if (lineup.baseline_obstacle) {
-    summary.reason = *lineup.baseline_obstacle;
+  Summary summary = blank_summary(experiment, planned.baseline);
+  if (planned.baseline_obstacle) {
+    summary.reason = *planned.baseline_obstacle;
   } else {
     // The optimizer's state can be what no longer fits, and that shows only in training.
-    summary = run_job(experiment, lineup.baseline, folder);
+    summary = run_job(experiment, planned.baseline, folder);
     if (summary.status != Status::failed || !is_out_of_memory(summary.reason)) {
       return summary;
     }
@@ -185,28 +231,29 @@ std::vector<Config> with_each_stage_count(Config config) {
   return configs.empty() ? std::vector{config} : configs;
 }
 
-std::vector<Job> plan_schedules(const Experiment& experiment, const Config& config) {
+std::vector<TrainingJob> plan_schedules(const Experiment& experiment, const Config& config) {
   const std::vector<std::string> listed = pipelined_schedules(config);
-  std::vector<Job> jobs;
+  std::vector<TrainingJob> jobs;
   for (const std::string& schedule : planning_order(listed, experiment.saved_plan(), config)) {
     jobs.push_back(plan_beside(jobs, experiment, config_for(schedule, config, listed)));
   }
-  std::ranges::sort(
-      jobs, {}, [&](const Job& job) { return std::ranges::find(listed, job.config.schedule()); });
+  std::ranges::sort(jobs, {}, [&](const TrainingJob& job) {
+    return std::ranges::find(listed, job.config.schedule());
+  });
   return jobs;
 }
 
-Lineup for_seed(std::uint64_t seed, const Experiment& experiment, Lineup lineup) {
-  const auto plan_again = [&](Job& job) {
+ComparisonPlan for_seed(std::uint64_t seed, const Experiment& experiment, ComparisonPlan planned) {
+  const auto plan_again = [&](TrainingJob& job) {
     job.config.seed = seed;
     job = plan_run(experiment, job.config, job.plan);
   };
-  lineup.baseline.config.seed = seed;
-  if (!lineup.baseline_obstacle) {
-    plan_again(lineup.baseline);
+  planned.baseline.config.seed = seed;
+  if (!planned.baseline_obstacle) {
+    plan_again(planned.baseline);
   }
-  std::ranges::for_each(lineup.pipelined, plan_again);
-  return lineup;
+  std::ranges::for_each(planned.pipelined, plan_again);
+  return planned;
 }
 
 }  // namespace
@@ -228,37 +275,38 @@ std::vector<std::string> folders_of_comparison(const Config& config) {
   return folders;
 }
 
-Lineup plan_comparison(const Experiment& experiment, const Config& config) {
-  Lineup lineup;
+ComparisonPlan plan_comparison(const Experiment& experiment, const Config& config) {
+  ComparisonPlan planned;
   for (const Config& each : with_each_stage_count(config)) {
-    std::ranges::move(plan_schedules(experiment, each), std::back_inserter(lineup.pipelined));
+    std::ranges::move(plan_schedules(experiment, each), std::back_inserter(planned.pipelined));
   }
 
-  const Plan& pipelined = std::ranges::max_element(lineup.pipelined, {}, [](const Job& job) {
-                            return job.plan.stages();
-                          })->plan;
-  lineup.baseline = {.config = baseline_config(config, pipelined),
-                     .options = {.schedule = "sequential"},
-                     .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
+  const Plan& pipelined =
+      std::ranges::max_element(planned.pipelined, {}, [](const TrainingJob& job) {
+        return job.plan.stages();
+      })->plan;
+  planned.baseline = {.config = baseline_config(config, pipelined),
+                      .options = {.schedule = "sequential"},
+                      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
   try {
-    Job& baseline = lineup.baseline;
+    TrainingJob& baseline = planned.baseline;
     baseline = plan_run(experiment, baseline.config, std::nullopt);
     if (!config.threads && baseline.plan.devices.front() == "cpu") {
       baseline.config.threads = baseline.options.threads =
           fastest_thread_count(experiment, baseline);
     }
   } catch (const DoesNotFit& error) {
-    lineup.baseline_obstacle = error.what();
+    planned.baseline_obstacle = error.what();
   } catch (const std::exception& error) {
     if (!is_out_of_memory(error.what())) {
       throw;
     }
-    lineup.baseline_obstacle = message_of(std::current_exception());
+    planned.baseline_obstacle = message_of(std::current_exception());
   }
-  return lineup;
+  return planned;
 }
 
-Comparison run_comparison(Experiment experiment, const Config& config, Lineup lineup,
+Comparison run_comparison(Experiment experiment, const Config& config, ComparisonPlan planned,
                           const std::filesystem::path& folder) {
   Comparison comparison{.schedules = pipelined_schedules(config),
                         .folders = folders_of_comparison(config)};
@@ -267,9 +315,9 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
   // A comparison that has nothing left to do stays as it is, even on a full disk.
   const bool is_finished =
       config.resume && holds_completed_comparison(folder, comparison.folders) &&
-      (lineup.baseline.finished || lineup.baseline_obstacle) &&
-      std::ranges::all_of(lineup.pipelined,
-                          [](const Job& job) { return job.finished.has_value(); });
+      (planned.baseline.finished || planned.baseline_obstacle) &&
+      std::ranges::all_of(planned.pipelined,
+                          [](const TrainingJob& job) { return job.finished.has_value(); });
   const auto save = [&] {
     if (!is_finished) {
       io::write_atomically(folder / kSummaryFile, to_json(comparison));
@@ -277,7 +325,8 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
     }
   };
   save();
-  const auto run = [&](const Job& job, c10::function_ref<Summary(std::filesystem::path)> train) {
+  const auto run = [&](const TrainingJob& job,
+                       c10::function_ref<Summary(std::filesystem::path)> train) {
     if (comparison.status() != Status::stopped) {
       print_result(config.is_study() ? "\nrun       " + folder_of_run(job.config) : "");
       comparison.runs.push_back(train(folder / folder_of_run(job.config)));
@@ -291,10 +340,10 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
     if (seed != config.seed && comparison.status() != Status::stopped) {
       Config seeded = config;
       seeded.seed = seed;
-      lineup = for_seed(seed, current.emplace(seeded), std::move(lineup));
+      planned = for_seed(seed, current.emplace(seeded), std::move(planned));
     }
-    run(lineup.baseline, [&](const auto& out) { return run_baseline(*current, lineup, out); });
-    for (const Job& job : lineup.pipelined) {
+    run(planned.baseline, [&](const auto& out) { return run_baseline(*current, planned, out); });
+    for (const TrainingJob& job : planned.pipelined) {
       run(job, [&](const auto& out) { return run_job(*current, job, out); });
     }
   }

@@ -49,7 +49,7 @@ void try_test_batch(Pipeline& pipeline, const Task& task, std::int64_t rows) {
 /// A model of tables may take NaN for "missing". What becomes of it in a convolution depends on the
 /// kernel.
 void require_finite_test_loss(Pipeline& pipeline, const Task& task) {
-  const Corpus& data = task.data();
+  const Dataset& data = task.data();
   if (const auto sample = data.nonfinite_test_sample(task.preprocessing().dtype)) {
     const Batch batch = task.rows(Split::test, *sample, 1);
     if (batch.input.tensor().dim() == 4 ||
@@ -69,7 +69,7 @@ std::int64_t test_batch_size(const Config& config) {
   return std::min(kUsual, most * microbatches_of(config).value_or(1));
 }
 
-void Tally::add(const Result& result, const at::Tensor& targets) {
+void ScoreSums::add(const Result& result, const at::Tensor& targets) {
   const bool is_real = targets.is_floating_point();
   const std::int64_t counted = is_real ? targets.size(0) : count_labels(targets);
   samples += counted;
@@ -80,7 +80,7 @@ void Tally::add(const Result& result, const at::Tensor& targets) {
   }
 }
 
-std::optional<Score> Tally::score() const {
+std::optional<Score> ScoreSums::score() const {
   if (samples == 0) {
     return std::nullopt;
   }
@@ -103,7 +103,7 @@ void try_testing(Pipeline& pipeline, const Task& task, std::int64_t batch_size) 
 std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t batch_size,
                               const std::function<void(const Result&)>& on_result) {
   const std::int64_t samples = task.data().size(Split::test);
-  Tally tally;
+  ScoreSums sums;
   for (std::int64_t next = 0; next < samples;) {
     if (stop_signal() != 0) {
       return std::nullopt;
@@ -113,13 +113,13 @@ std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t
       group.push_back(task.rows(Split::test, next, batch_size));
     }
     for (const Result& result : pipeline.evaluate(group)) {
-      tally.add(result, group.at(result.index).target.tensor());
+      sums.add(result, group.at(result.index).target.tensor());
       if (on_result) {
         on_result(result);
       }
     }
   }
-  return tally.score();
+  return sums.score();
 }
 
 }  // namespace millrace::experiments

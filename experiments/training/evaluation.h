@@ -6,7 +6,7 @@
 #include <functional>
 #include <optional>
 
-#include "experiments/output/metrics.h"
+#include "experiments/results/metrics.h"
 #include "experiments/training/task.h"
 
 namespace millrace::experiments {
@@ -16,7 +16,7 @@ namespace millrace::experiments {
 std::int64_t test_batch_size(const Config& config);
 
 /// Adds up the results of batches.
-struct Tally {
+struct ScoreSums {
   /// What the mean loss divides by: the labels that are not ignored, or else the rows.
   std::int64_t samples = 0;
   double total_loss = 0;

@@ -3,22 +3,36 @@
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
+#include <cmath>
+#include <memory>
+#include <numbers>
+
+#include "experiments/data/device_images.h"
+#include "experiments/data/prefetcher.h"
 #include "experiments/training/pipeline_options.h"
+#include "runtime/device/backend.h"
 #include "runtime/engine/microbatch.h"
 
 namespace millrace::experiments {
+namespace {
+
+double fraction(std::int64_t part, std::int64_t whole) {
+  return static_cast<double>(part) / static_cast<double>(whole);
+}
+
+}  // namespace
 
 Experiment::Experiment(const Config& config)
     : config_(config),
       saved_plan_(read_plan(config)),
       task_(config, Use::training),
-      stream_({.kind = config.stream == "window" ? StreamKind::window : StreamKind::batches,
-               .samples = data().size(Split::train),
-               .batch_size = config.batch_size,
-               .drop_last = config.drop_last,
-               .shuffle = !config.no_shuffle,
-               .seed = config.seed}),
-      steps_(config.steps.value_or(stream_.steps_in(config.epochs))) {}
+      sampler_({.kind = config.stream == "window" ? SamplerKind::window : SamplerKind::batches,
+                .samples = data().size(Split::train),
+                .batch_size = config.batch_size,
+                .drop_last = config.drop_last,
+                .shuffle = !config.no_shuffle,
+                .seed = config.seed}),
+      steps_(config.steps.value_or(sampler_.steps_in(config.epochs))) {}
 
 BatchSize Experiment::size_to_split() const {
   return {batch_size(), millrace::size_to_split(task_.rows(Split::train, 0, 1)).samples_per_row};
@@ -30,6 +44,51 @@ std::string Experiment::describe() const {
       config_.stream == "window" ? "a window" : "batches", batch_size(), config_.optimizer,
       config_.lr, config_.lr_schedule, config_.seeds.size() > 1 ? "s" : "",
       fmt::join(config_.seeds.empty() ? std::vector{config_.seed} : config_.seeds, ","));
+}
+
+std::function<double(std::int64_t)> make_lr_schedule(const Config& config, const Sampler& sampler,
+                                                     std::int64_t total_steps) {
+  return [shape = config.lr_schedule, gamma = config.gamma.value_or(kDefaultGamma),
+          warmup = config.warmup_steps, sampler, total_steps](std::int64_t step) {
+    const double per_epoch = shape == "step" ? std::pow(gamma, sampler.epoch_of(step)) : 1;
+    if (step < warmup) {
+      return per_epoch * fraction(step + 1, warmup);
+    }
+    const double elapsed = fraction(step - warmup, total_steps - warmup);
+    if (shape == "linear") {
+      return 1 - elapsed;
+    }
+    if (shape == "cosine") {
+      return (1 + std::cos(std::numbers::pi * elapsed)) / 2;
+    }
+    return per_epoch;
+  };
+}
+
+std::function<LoadedStep()> start_loading(const Experiment& experiment, const Config& config,
+                                          std::int64_t first_step, at::Device device) {
+  const Dataset& data = experiment.data();
+  const Preprocessing& preprocessing = experiment.task().preprocessing();
+  const auto crops_for = [augment = config.augment, seed = config.seed](const Step& step) {
+    return augment ? draw_crops(seed, step.epoch, step.samples) : std::vector<Crop>();
+  };
+  const Images* images = data.images(Split::train);
+  if (images != nullptr && !device.is_cpu() &&
+      DeviceImages::fit(*images, system_backend().inspect(device).memory)) {
+    return [on_device = DeviceImages(*images, preprocessing, device),
+            sampler = experiment.sampler(), number = first_step, crops_for]() mutable {
+      const Step step = sampler.step(number++);
+      return LoadedStep{step, on_device.gather(step.samples, crops_for(step))};
+    };
+  }
+  const auto prefetcher = std::make_shared<Prefetcher<LoadedStep>>(
+      experiment.steps() - first_step, [&data, &preprocessing, sampler = experiment.sampler(),
+                                        first_step, crops_for](std::int64_t number) mutable {
+        const Step step = sampler.step(first_step + number);
+        return LoadedStep{step,
+                          data.gather(Split::train, step.samples, preprocessing, crops_for(step))};
+      });
+  return [prefetcher] { return prefetcher->next(); };
 }
 
 }  // namespace millrace::experiments

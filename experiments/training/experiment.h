@@ -3,10 +3,12 @@
 #include <millrace/plan.h>
 
 #include <cstdint>
+#include <functional>
 #include <optional>
 #include <string>
 
-#include "experiments/data/stream.h"
+#include "experiments/cli/config.h"
+#include "experiments/data/sampler.h"
 #include "experiments/training/task.h"
 #include "runtime/engine/resolved_options.h"
 
@@ -19,11 +21,11 @@ class Experiment {
   explicit Experiment(const Config& config);
 
   [[nodiscard]] const Task& task() const { return task_; }
-  [[nodiscard]] const Corpus& data() const { return task_.data(); }
-  [[nodiscard]] const Stream& stream() const { return stream_; }
+  [[nodiscard]] const Dataset& data() const { return task_.data(); }
+  [[nodiscard]] const Sampler& sampler() const { return sampler_; }
   [[nodiscard]] std::int64_t steps() const { return steps_; }
   /// Of a full batch, which is smaller than `--batch-size` if the data set is.
-  [[nodiscard]] std::int64_t batch_size() const { return stream_.batch_sizes(steps_).front(); }
+  [[nodiscard]] std::int64_t batch_size() const { return sampler_.batch_sizes(steps_).front(); }
   /// The same, as the default count of micro-batches takes it.
   [[nodiscard]] BatchSize size_to_split() const;
   /// From `--plan`.
@@ -36,8 +38,22 @@ class Experiment {
   Config config_;
   std::optional<Plan> saved_plan_;
   Task task_;
-  Stream stream_;
+  Sampler sampler_;
   std::int64_t steps_;
 };
+
+/// The factor on `--lr` for each of `total_steps` steps, counted from 0.
+std::function<double(std::int64_t)> make_lr_schedule(const Config& config, const Sampler& sampler,
+                                                     std::int64_t total_steps);
+
+struct LoadedStep {
+  Step step;
+  TensorBatch batch;
+};
+
+/// Gives the experiment's steps in order from `first_step` on, for a first stage on `device`. A GPU
+/// gets to hold the images if they fit; otherwise a thread prepares the batches ahead.
+std::function<LoadedStep()> start_loading(const Experiment& experiment, const Config& config,
+                                          std::int64_t first_step, at::Device device);
 
 }  // namespace millrace::experiments

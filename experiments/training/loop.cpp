@@ -11,11 +11,11 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/training/loader.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/terminal.h"
+#include "experiments/training/experiment.h"
 #include "experiments/training/pipeline_options.h"
-#include "experiments/training/resumption.h"
+#include "experiments/training/saved_run.h"
 
 namespace millrace::experiments {
 namespace {
@@ -39,7 +39,7 @@ std::optional<double> mean_of(const std::deque<double>& losses) {
 
 }  // namespace
 
-TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
+TrainingLoop::TrainingLoop(const Experiment& experiment, const TrainingJob& job,
                            const std::filesystem::path& folder, Pipeline& pipeline, RunState& state)
     : experiment_(experiment),
       config_(job.config),
@@ -62,7 +62,7 @@ TrainingLoop::TrainingLoop(const Experiment& experiment, const Job& job,
 void TrainingLoop::run(c10::function_ref<void()> after_saving) {
   if (state_.steps > 0) {
     // A signal may have cut short the test that belongs to the checkpoint's step.
-    const Step latest = Stream(experiment_.stream()).step(state_.steps - 1);
+    const Step latest = Sampler(experiment_.sampler()).step(state_.steps - 1);
     if (test_is_due(latest, state_.steps)) {
       test(latest);
     }
@@ -102,7 +102,7 @@ std::vector<StageStats> TrainingLoop::stage_times() const {
   return stages;
 }
 
-void TrainingLoop::push(const Step& step, const Examples& batch) {
+void TrainingLoop::push(const Step& step, const TensorBatch& batch) {
   unsaved_ = true;
   in_flight_.push_back({batch.targets, step.samples_seen, step.first_fresh, step.fresh});
   try {

@@ -9,8 +9,8 @@
 #include <filesystem>
 #include <optional>
 
-#include "experiments/cli/progress.h"
-#include "experiments/output/metrics.h"
+#include "experiments/cli/console.h"
+#include "experiments/results/metrics.h"
 #include "experiments/training/planning.h"
 #include "runtime/device/cpu_load.h"
 
@@ -21,8 +21,8 @@ namespace millrace::experiments {
 class TrainingLoop {
  public:
   /// The pipeline and `state` are where the job starts from.
-  TrainingLoop(const Experiment& experiment, const Job& job, const std::filesystem::path& folder,
-               Pipeline& pipeline, RunState& state);
+  TrainingLoop(const Experiment& experiment, const TrainingJob& job,
+               const std::filesystem::path& folder, Pipeline& pipeline, RunState& state);
 
   /// Returns with a checkpoint saved, after the last step or at a stop signal.
   void run(c10::function_ref<void()> after_saving);
@@ -42,7 +42,7 @@ class TrainingLoop {
     std::int64_t fresh;
   };
 
-  void push(const Step& step, const Examples& batch);
+  void push(const Step& step, const TensorBatch& batch);
   void drain();
   void record_ready_results();
   void await_results();

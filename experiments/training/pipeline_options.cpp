@@ -9,8 +9,10 @@
 
 #include <algorithm>
 #include <cmath>
+#include <set>
 
-#include "experiments/cli/progress.h"
+#include "experiments/cli/console.h"
+#include "experiments/text.h"
 #include "runtime/comm/world.h"
 #include "runtime/engine/resolved_options.h"
 #include "runtime/schedule/cut.h"
@@ -48,6 +50,57 @@ Layout layout_of(const Config& config) {
   return config.layout == "contiguous" ? Layout::contiguous : Layout::channels_last;
 }
 
+/// Where a plan's workers are, and their threads.
+Placement placement_of(const Config& config, const Plan& plan) {
+  Options options = rank_options(config);
+  options.schedule = "interleaved";  // It takes any plan.
+  options.microbatches = plan.replicas;
+  options.threads = config.threads.value_or(0);
+  return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend());
+}
+
+std::string describe_processes(const Config& config, const Placement& placement) {
+  const World* const world = world_of(rank_options(config));
+  if (world == nullptr) {
+    return "";
+  }
+  std::set<std::string> hosts;
+  for (const int rank : placement.ranks) {
+    hosts.insert(world->rank_infos()[rank].host);
+  }
+  return fmt::format(", in {} of {} processes on {}", placement.processes(), world->size(),
+                     counted(std::ssize(hosts), "host"));
+}
+
+std::string describe_ranks(const Placement& placement, int stage) {
+  std::set<int> ranks;
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    ranks.insert(placement.ranks[placement.worker_of(replica, stage)]);
+  }
+  return placement.processes() == 1
+             ? ""
+             : fmt::format(" of rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
+}
+
+std::string describe_chunks(const Plan& plan, const Placement& placement) {
+  std::string text;
+  std::size_t first = 0;
+  for (std::size_t chunk = 0; chunk < plan.balance.size(); ++chunk) {
+    const std::size_t stage = chunk % plan.stages();
+    const std::size_t last = first + plan.balance[chunk] - 1;
+    text += fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
+                        describe_ranks(placement, static_cast<int>(stage)));
+    text += first == last
+                ? fmt::format("layer {}", plan.layers.at(first))
+                : fmt::format("layers {} to {}", plan.layers.at(first), plan.layers.at(last));
+    if (chunk < plan.seconds.size()) {
+      text += fmt::format(", predicted {:.2f} ms a batch", 1000 * plan.seconds[chunk]);
+    }
+    first = last + 1;
+  }
+  return text;
+}
+
 }  // namespace
 
 std::optional<int> microbatches_of(const Config& config) {
@@ -59,7 +112,7 @@ std::optional<int> microbatches_of(const Config& config) {
   if (config.schedule() != kOnline.name) {
     return std::max(needed, replicas);
   }
-  // A limit must not make the pieces larger than they would be without it.
+  // A limit must not make the micro-batches larger than they would be without it.
   const int stages = config.stages.value_or(std::max(static_cast<int>(config.balance.size()), 2));
   const int usual =
       microbatches_for({.loss = cross_entropy}, stages, replicas, {config.batch_size});
@@ -110,24 +163,25 @@ Options pipeline_options(const Config& config, int layers) {
                               const std::string& progress) { (*display)(progress); };
   }
   // With too few layers the balance stays empty, and the library explains.
-  const std::int64_t pieces = std::int64_t{options.stages} * default_chunks(options);
-  if (config.equal_balance && pieces >= 1 && pieces <= layers) {
-    options.balance = equal_balance(layers, static_cast<int>(pieces));
+  const std::int64_t chunks = std::int64_t{options.stages} * default_chunks(options);
+  if (config.equal_balance && chunks >= 1 && chunks <= layers) {
+    options.balance = equal_balance(layers, static_cast<int>(chunks));
   }
   return options;
 }
 
-Choices choices_under(const Options& options, const Plan& plan, BatchSize size) {
-  Choices choices{microbatches_for(options, plan.stages(), plan.replicas, size)};
+ScheduleSettings schedule_settings(const Options& options, const Plan& plan, BatchSize size) {
+  ScheduleSettings settings{microbatches_for(options, plan.stages(), plan.replicas, size)};
   if (options.schedule == kOnline.name) {
-    const auto pieces = static_cast<int>(std::min<std::int64_t>(choices.microbatches, size.rows));
-    choices.online = options.online;
-    choices.trial_steps = takes_trial_steps(options) && pieces > plan.replicas;
-    choices.online->delay_per_stage = online_delay_per_stage(
+    const auto microbatches =
+        static_cast<int>(std::min<std::int64_t>(settings.microbatches, size.rows));
+    settings.online = options.online;
+    settings.trial_steps = takes_trial_steps(options) && microbatches > plan.replicas;
+    settings.online->delay_per_stage = online_delay_per_stage(
         {.stages = plan.stages(), .delay_per_stage = options.online.delay_per_stage},
-        (pieces + plan.replicas - 1) / plan.replicas);
+        (microbatches + plan.replicas - 1) / plan.replicas);
   }
-  return choices;
+  return settings;
 }
 
 Options rank_options(const Config& config) {
@@ -202,6 +256,64 @@ Options following(const Plan& plan, Options options, const Config& config) {
     options = as_planned(options, plan);
   }
   return options;
+}
+
+std::string describe_devices(const Config& config, const Plan& plan) {
+  std::vector<std::string> devices;
+  std::ranges::copy_if(plan.devices, std::back_inserter(devices), [&](const std::string& device) {
+    return std::ranges::count(devices, device) == 0;
+  });
+  std::string text = fmt::format("{}", fmt::join(devices, ", "));
+  const Placement placement = placement_of(config, plan);
+  if (text != "cpu") {
+    return text + describe_processes(config, placement);
+  }
+  text += fmt::format(", {} a stage{}", counted(placement.threads_per_cpu_stage, "thread"),
+                      describe_processes(config, placement));
+  if (const SystemInfo system = system_info(); config.devices.empty() && system.gpus == 0) {
+    text += fmt::format(" (no GPU: {})", system.why_no_gpus);
+  }
+  return text;
+}
+
+std::string describe_schedule(const Options& options, const Plan& plan, BatchSize size) {
+  std::string text =
+      fmt::format("schedule  {}{}, {}", options.schedule, plan.schedule.empty() ? "" : " (chosen)",
+                  counted(plan.stages(), "stage"));
+  if (options.schedule == "interleaved") {
+    text += fmt::format(" of {}", counted(plan.chunks, "chunk"));
+  }
+  if (plan.replicas > 1) {
+    text += fmt::format(", {} replicas", plan.replicas);
+  }
+  const auto [microbatches, online, trial_steps] = schedule_settings(options, plan, size);
+  if (microbatches > 1) {
+    text += fmt::format(", {} micro-batches", microbatches);
+  }
+  text += options.recompute ? ", with recomputation" : "";
+  if (online && plan.stages() > 1) {
+    text += fmt::format("\nrule      delay {} a stage, damping {}, reach {}, ramp {}{}",
+                        online->delay_per_stage, online->damping, online->reach, online->ramp,
+                        trial_steps ? ", trial steps" : "");
+  }
+  if (plan.advised_microbatches > 0) {
+    text += fmt::format(
+        "\nadvice    --microbatches {} is predicted to be faster, but changes what batch norm and "
+        "dropout compute",
+        plan.advised_microbatches);
+  }
+  return text;
+}
+
+std::string describe_placement(const Config& config, const Plan& plan) {
+  return fmt::format(
+      "devices   {}\ncut       {}{}", describe_devices(config, plan), fmt::join(plan.balance, ","),
+      plan.balance.size() > 1 ? describe_chunks(plan, placement_of(config, plan)) : "");
+}
+
+std::string describe_plan(const Config& config, const Options& options, const Plan& plan,
+                          BatchSize size) {
+  return describe_schedule(options, plan, size) + "\n" + describe_placement(config, plan);
 }
 
 }  // namespace millrace::experiments

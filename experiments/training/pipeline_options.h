@@ -4,8 +4,9 @@
 #include <millrace/plan.h>
 
 #include <optional>
+#include <string>
 
-#include "experiments/config.h"
+#include "experiments/cli/config.h"
 #include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
@@ -34,12 +35,23 @@ std::optional<Plan> read_plan(const Config& config);
 Options following(const Plan& plan, Options options, const Config& config);
 
 /// What the defaults come to for a full batch.
-struct Choices {
+struct ScheduleSettings {
   int microbatches = 1;
   /// Only under "online".
   std::optional<OnlineRule> online{};
   bool trial_steps = false;
 };
-Choices choices_under(const Options& options, const Plan& plan, BatchSize size);
+ScheduleSettings schedule_settings(const Options& options, const Plan& plan, BatchSize size);
+
+// For the terminal. No text ends in a newline.
+
+std::string describe_devices(const Config& config, const Plan& plan);
+/// A line, and another if the planner has advice.
+std::string describe_schedule(const Options& options, const Plan& plan, BatchSize size);
+/// The devices and the cut, with a line for each chunk.
+std::string describe_placement(const Config& config, const Plan& plan);
+/// The schedule and the placement.
+std::string describe_plan(const Config& config, const Options& options, const Plan& plan,
+                          BatchSize size);
 
 }  // namespace millrace::experiments

@@ -10,13 +10,13 @@
 #include <vector>
 
 #include "experiments/cli/console.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/ranks/errands.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/text.h"
+#include "experiments/training/errands.h"
 #include "experiments/training/evaluation.h"
-#include "experiments/training/lr_schedule.h"
+#include "experiments/training/experiment.h"
 #include "experiments/training/pipeline_options.h"
-#include "experiments/training/resumption.h"
+#include "experiments/training/saved_run.h"
 #include "runtime/engine/resolved_options.h"
 #include "runtime/model/layer.h"
 #include "runtime/schedule/cut.h"
@@ -25,7 +25,7 @@ namespace millrace::experiments {
 namespace {
 
 /// Returns the plan with its devices and layers filled in.
-Plan try_evaluating(const Experiment& experiment, const Model& model, const Job& job) {
+Plan try_evaluating(const Experiment& experiment, const Network& model, const TrainingJob& job) {
   Options options = job.options;
   options.keep_outputs = true;
   Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
@@ -34,7 +34,7 @@ Plan try_evaluating(const Experiment& experiment, const Model& model, const Job&
 }
 
 /// `balance()` on a batch of `rows` samples. It tries the smallest micro-batch of those.
-Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& model,
+Plan balance_on(std::int64_t rows, const Experiment& experiment, const Network& model,
                 const Options& options) {
   try {
     return balance_on_all_ranks(model, experiment.task().rows(Split::train, 0, rows), options);
@@ -72,7 +72,7 @@ void require_work_for_all(const Config& config, const Options& options, int laye
 }
 
 /// `partime` drops the gradients that are under way at a drain.
-void require_steps_between_drains(const Experiment& experiment, const Job& job) {
+void require_steps_between_drains(const Experiment& experiment, const TrainingJob& job) {
   const std::int64_t fewest = fewest_steps_between_drains(job);
   const std::int64_t steps = experiment.steps();
   const auto refuse = [&](std::string_view what, std::int64_t has, std::int64_t needs) {
@@ -88,30 +88,31 @@ void require_steps_between_drains(const Experiment& experiment, const Job& job) 
       every < std::min(fewest, steps)) {
     refuse("--checkpoint-every leaves", every, fewest);
   }
-  const Stream& stream = experiment.stream();
-  if (const std::int64_t epoch = stream.steps_in(2) - stream.steps_in(1);
-      epoch < fewest && stream.steps_in(1) < steps) {
+  const Sampler& sampler = experiment.sampler();
+  if (const std::int64_t epoch = sampler.steps_in(2) - sampler.steps_in(1);
+      epoch < fewest && sampler.steps_in(1) < steps) {
     refuse("an epoch has", epoch, fewest);
   }
 }
 
 /// Takes the `given` plan or makes one.
-Job plan_with(const Experiment& experiment, const Config& config,
-              const std::optional<Plan>& given) {
+TrainingJob plan_with(const Experiment& experiment, const Config& config,
+                      const std::optional<Plan>& given) {
   if (terminal_columns()) {
     print_transient(fmt::format("planning {}...", config.schedule()));
   }
-  const Model model = experiment.task().fresh_model();
-  Job job{.config = config,
-          .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
+  const Network model = experiment.task().fresh_network();
+  TrainingJob job{
+      .config = config,
+      .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
   job.options.loss = model.loss();
   job.options.metric = model.metric();
-  job.options.lr_schedule = make_lr_schedule(config, experiment.stream(), experiment.steps());
+  job.options.lr_schedule = make_lr_schedule(config, experiment.sampler(), experiment.steps());
 
   require_work_for_all(config, given ? following(*given, job.options, config) : job.options,
                        static_cast<int>(layer_names(*model.net).size()));
 
-  std::vector<std::int64_t> untried = experiment.stream().batch_sizes(experiment.steps());
+  std::vector<std::int64_t> untried = experiment.sampler().batch_sizes(experiment.steps());
   if (given) {
     job.options = following(*given, job.options, config);
     job.plan = *given;
@@ -166,8 +167,8 @@ bool still_fits(const Plan& plan, const Config& config) try {
   return false;
 }
 
-Job plan_beyond(const SavedRun& saved, const Experiment& experiment, const Config& config,
-                const std::optional<Plan>& given) {
+TrainingJob plan_beyond(const SavedRun& saved, const Experiment& experiment, const Config& config,
+                        const std::optional<Plan>& given) {
   if (still_fits(saved.plan, config)) {
     try {
       return plan_with(experiment, config, saved.plan);
@@ -180,12 +181,12 @@ Job plan_beyond(const SavedRun& saved, const Experiment& experiment, const Confi
 
 }  // namespace
 
-std::int64_t fewest_steps_between_drains(const Job& job) {
+std::int64_t fewest_steps_between_drains(const TrainingJob& job) {
   return job.options.schedule == "partime" ? std::int64_t{4} * (job.plan.stages() - 1) : 0;
 }
 
-Job plan_job(const Experiment& experiment, const Config& config, const std::optional<Plan>& given,
-             const std::filesystem::path& folder) {
+TrainingJob plan_job(const Experiment& experiment, const Config& config,
+                     const std::optional<Plan>& given, const std::filesystem::path& folder) {
   const std::optional<SavedRun> saved = config.resume ? find_saved_run(folder) : std::nullopt;
   if (!saved) {
     if (config.resume && std::filesystem::exists(folder / kMetricsFile)) {
@@ -195,8 +196,8 @@ Job plan_job(const Experiment& experiment, const Config& config, const std::opti
     return plan_with(experiment, config, given);
   }
   require_same_training(*saved, experiment, config);
-  Job job = plan_beyond(*saved, experiment,
-                        with_saved_rule(config, *saved, experiment, saved->plan), given);
+  TrainingJob job = plan_beyond(*saved, experiment,
+                                with_saved_rule(config, *saved, experiment, saved->plan), given);
   // Other stages have other defaults.
   if (const Config same = with_saved_rule(config, *saved, experiment, job.plan);
       same.microbatches != job.config.microbatches ||

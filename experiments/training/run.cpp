@@ -11,12 +11,12 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/output/report_files.h"
-#include "experiments/output/resumable.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/ranks/errands.h"
+#include "experiments/results/report_files.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/terminal.h"
+#include "experiments/training/errands.h"
 #include "experiments/training/loop.h"
+#include "experiments/training/pipeline_options.h"
 #include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
@@ -27,14 +27,14 @@ namespace {
 namespace fs = std::filesystem;
 
 /// Throws NonFiniteLoss if the run has diverged.
-void train_and_save(const Experiment& experiment, const Job& job, const fs::path& folder,
+void train_and_save(const Experiment& experiment, const TrainingJob& job, const fs::path& folder,
                     RunState& state, Summary& summary) {
   const auto write_summary = [&] { io::write_atomically(folder / kSummaryFile, to_json(summary)); };
   write_summary();
   // A resumed run that is killed must not leave a report that calls it completed.
   fs::remove(folder / kReportFile);
   io::write_atomically(folder / kPlanFile, to_json(summary.plan));
-  const Model model = experiment.task().fresh_model();
+  const Network model = experiment.task().fresh_network();
   Options options = job.options;
   options.trace = true;
   options.keep_outputs = job.config.stream == "window";  // To score the new sample alone.
@@ -107,7 +107,7 @@ void announce_resuming(const RunState& state, const Experiment& experiment, cons
   }
 }
 
-void warn_of_shuffled_partime(const Job& job) {
+void warn_of_shuffled_partime(const TrainingJob& job) {
   if (job.options.schedule == "partime" && job.plan.stages() > 1 &&
       job.config.stream == "batches") {
     print_warning(
@@ -118,21 +118,24 @@ void warn_of_shuffled_partime(const Job& job) {
 
 }  // namespace
 
-Summary blank_summary(const Experiment& experiment, const Job& job) {
-  const Choices choices = choices_under(job.options, job.plan, experiment.size_to_split());
+Summary blank_summary(const Experiment& experiment, const TrainingJob& job) {
+  const ScheduleSettings settings =
+      schedule_settings(job.options, job.plan, experiment.size_to_split());
+  const Plan& plan = job.finished ? job.finished->plan : job.plan;
   return {.config = job.config,
           .dataset = experiment.data().name(),
           .synthetic = experiment.data().synthetic(),
-          .plan = job.finished ? job.finished->plan : job.plan,
+          .plan = plan,
+          .processes = processes_of(job.config, plan),
           .schedule = job.finished ? job.finished->flags.at("--schedule") : job.options.schedule,
           .recompute = job.options.recompute,
-          .microbatches = choices.microbatches,
-          .online = choices.online,
-          .trial_steps = choices.trial_steps,
+          .microbatches = settings.microbatches,
+          .online = settings.online,
+          .trial_steps = settings.trial_steps,
           .test_samples = experiment.data().size(Split::test)};
 }
 
-Summary run_job(const Experiment& experiment, const Job& job, const fs::path& folder) {
+Summary run_job(const Experiment& experiment, const TrainingJob& job, const fs::path& folder) {
   Summary summary = blank_summary(experiment, job);
   if (!job.finished) {
     print_result(describe_plan(job.config, job.options, job.plan, experiment.size_to_split()));

@@ -8,12 +8,13 @@
 #include <string>
 #include <vector>
 
-#include "experiments/output/metrics.h"
+#include "experiments/results/metrics.h"
 #include "experiments/training/evaluation.h"
-
-// What the programs keep in a checkpoint's notes.
+#include "experiments/training/experiment.h"
 
 namespace millrace::experiments {
+
+// What the programs keep in a checkpoint's notes.
 
 /// The books of a run.
 struct RunState {
@@ -27,12 +28,12 @@ struct RunState {
   double contended_seconds = 0;
   /// 0 if the checkpoint does not say.
   int threads_per_stage = 0;
-  Tally since_last_test{};
+  ScoreSums since_last_test{};
   std::vector<Metrics> tests{};
-  Tally since_last_row{};
+  ScoreSums since_last_row{};
   std::vector<TrainRow> train_rows{};
   /// A window's samples, at their first forward pass. Nothing if a checkpoint has not kept count.
-  std::optional<Tally> fresh = Tally();
+  std::optional<ScoreSums> fresh = ScoreSums();
   /// Since the cut last changed.
   std::vector<StageStats> stage_times{};
 
@@ -65,5 +66,23 @@ std::string to_notes(const TrainingFlags& flags, const RunState& state);
 
 /// From the checkpoint in a run's folder, if it has one. Throws InvalidArgument if it is damaged.
 std::optional<SavedRun> find_saved_run(const std::filesystem::path& run_folder);
+
+// What may change between a checkpoint and the run that goes on from it.
+
+TrainingFlags training_flags(const Experiment& experiment, const Config& config,
+                             const Options& options, const Plan& plan);
+
+/// Under "online", the micro-batches and the rule stay the saved ones on the stages of `plan`,
+/// whatever the defaults are now, unless flags give them.
+Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& experiment,
+                       const Plan& plan);
+
+// Both throw InvalidArgument, naming each flag that differs.
+/// What needs no plan, and that the run is not to end before the checkpoint.
+void require_same_training(const SavedRun& saved, const Experiment& experiment,
+                           const Config& config);
+/// The rest. One exact schedule may stand for another.
+void require_same_schedule(const SavedRun& saved, const Experiment& experiment,
+                           const Options& options, const Plan& plan);
 
 }  // namespace millrace::experiments

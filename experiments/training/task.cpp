@@ -8,13 +8,12 @@
 #include <numeric>
 
 #include "experiments/cli/console.h"
-#include "experiments/training/initial_weights.h"
-#include "experiments/training/weights_metadata.h"
+#include "experiments/training/weights.h"
 
 namespace millrace::experiments {
 namespace {
 
-LossSpec loss_for(const Config& config, const Corpus& data) {
+LossSpec loss_for(const Config& config, const Dataset& data) {
   if (config.loss != "mse" && data.classes() > 0) {
     return {LossKind::cross_entropy, config.label_smoothing, data.has_ignored_labels()};
   }
@@ -29,7 +28,7 @@ LossSpec loss_for(const Config& config, const Corpus& data) {
                                    : LossSpec{LossKind::squared_error};
 }
 
-Normalization given_normalization(const Config& config, const Corpus& data) {
+Normalization given_normalization(const Config& config, const Dataset& data) {
   const auto for_each_channel = [&](const char* flag, const std::vector<double>& given) {
     if (given.size() != 1 && std::ssize(given) != data.channels()) {
       throw InvalidArgument(fmt::format("{} has {} numbers, but the data has {} channel(s)", flag,
@@ -55,7 +54,7 @@ Task::Task(const Config& config, Use use, const TensorFile& init)
       preprocessing_{.dtype = config.dtype == "float64" ? at::kDouble : at::kFloat},
       loss_(loss_for(config, data_)) {
   configure_libtorch(config);
-  const Model model = fresh_model();
+  const Network model = fresh_network();
   parameter_count_ = model.parameter_count;
   frozen_count_ = model.frozen_count;
   std::ranges::for_each(model.warnings, print_warning);
@@ -75,8 +74,8 @@ Task::Task(const Config& config, Use use, const TensorFile& init)
   }
 }
 
-Model Task::fresh_model() const {
-  Model model = make_model(
+Network Task::fresh_network() const {
+  Network model = make_network(
       {config_.model, data_.shape_for(config_.model), preprocessing_.dtype, loss_, config_.freeze},
       config_.seed);
   for (const auto& [name, tensor] : initial_weights_) {
@@ -88,8 +87,8 @@ Model Task::fresh_model() const {
 Batch Task::rows(Split split, std::int64_t first, std::int64_t count) const {
   std::vector<std::int64_t> samples(std::min(count, data_.size(split) - first));
   std::iota(samples.begin(), samples.end(), first);
-  const Examples examples = data_.gather(split, samples, preprocessing_);
-  return {.input = examples.inputs, .target = examples.targets};
+  const TensorBatch batch = data_.gather(split, samples, preprocessing_);
+  return {.input = batch.inputs, .target = batch.targets};
 }
 
 Metadata Task::metadata() const { return weights_metadata(config_, data_, preprocessing_); }

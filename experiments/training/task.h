@@ -5,9 +5,9 @@
 #include <cstdint>
 #include <string>
 
-#include "experiments/config.h"
-#include "experiments/data/corpus.h"
-#include "experiments/training/model.h"
+#include "experiments/cli/config.h"
+#include "experiments/data/dataset.h"
+#include "experiments/training/network.h"
 
 namespace millrace::experiments {
 
@@ -17,13 +17,13 @@ class Task {
   /// Throws InvalidArgument.
   Task(const Config& config, Use use);
 
-  [[nodiscard]] const Corpus& data() const { return data_; }
+  [[nodiscard]] const Dataset& data() const { return data_; }
   [[nodiscard]] const Preprocessing& preprocessing() const { return preprocessing_; }
 
   [[nodiscard]] const LossSpec& loss() const { return loss_; }
 
   /// A new copy of the model, on the CPU, with the starting weights.
-  [[nodiscard]] Model fresh_model() const;
+  [[nodiscard]] Network fresh_network() const;
   /// `count` samples from `first` on, or as many as there are, without augmentation.
   [[nodiscard]] Batch rows(Split split, std::int64_t first, std::int64_t count) const;
 
@@ -36,7 +36,7 @@ class Task {
   Task(const Config& config, Use use, const TensorFile& init);
 
   Config config_;
-  Corpus data_;
+  Dataset data_;
   Preprocessing preprocessing_;
   LossSpec loss_;
   NamedTensors initial_weights_;

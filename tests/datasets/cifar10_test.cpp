@@ -53,7 +53,7 @@ TEST_F(Cifar10, EveryLayoutGivesTheSameImages) {
   for (const char* path :
        {"binary", "binary/cifar-10-batches-bin", "python", "python/cifar-10-batches-py/",
         "binary-gz", "python-gz", "python-gz/cifar-10-python.tar.gz", "renamed.tar", "images"}) {
-    const Dataset data = load({.path = path, .limits = {14, 11}});
+    const ImageDataset data = load({.path = path, .limits = {14, 11}});
     EXPECT_EQ(data.classes, 10) << path;
     EXPECT_TRUE(same_images(data.train, slice(train, 0, 14))) << path;
     EXPECT_TRUE(same_images(data.test, test)) << path;
@@ -66,7 +66,7 @@ TEST_F(Cifar10, BinaryRecordsGoOnInTheNextFile) {
   write("data_batch_1.bin", records(10'000));
   write("data_batch_2.bin", records(3));
   write("test_batch.bin", records(2));
-  const Dataset data = load({.limits = {10'003, 2}});
+  const ImageDataset data = load({.limits = {10'003, 2}});
   EXPECT_EQ(data.name, "cifar10");
   EXPECT_EQ(data.train.size(), 10'003);
   EXPECT_EQ(data.train.labels.back(), 2);
@@ -83,7 +83,7 @@ TEST_F(Cifar10, AShortFileIsCutOffOnlyIfItsRecordsAreNeeded) {
 
 TEST_F(Cifar10, EvaluationNeedsOnlyTheTestBatch) {
   write("test_batch", python_batch(test));
-  const Dataset data = load({.limits = {.train = 5}, .test_only = true});
+  const ImageDataset data = load({.limits = {.train = 5}, .test_only = true});
   EXPECT_TRUE(same_images(data.train, slice(test, 0, 0)));
   EXPECT_TRUE(same_images(data.test, test));
   EXPECT_THAT(loading(), is_refused_with("data_batch_1 is missing"));

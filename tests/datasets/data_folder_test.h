@@ -5,7 +5,7 @@
 #include <string>
 #include <utility>
 
-#include "experiments/datasets/dataset.h"
+#include "experiments/data/formats/image_dataset.h"
 #include "tests/datasets/fixtures.h"
 #include "tests/experiments/helpers.h"
 
@@ -25,7 +25,7 @@ inline testing::AssertionResult same_images(const Images& found, const Images& e
 class DataFolderTest : public FolderTest {
  protected:
   /// The request's path is relative to the test's folder.
-  [[nodiscard]] Dataset load(DataRequest request = {}) const {
+  [[nodiscard]] ImageDataset load(DataRequest request = {}) const {
     request.path = folder / request.path;
     return load_dataset(request);
   }

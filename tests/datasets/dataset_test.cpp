@@ -37,7 +37,7 @@ TEST_F(Recognition, SaysWhatItLookedFor) {
 }
 
 TEST(Shapes, TakeAResolutionAndCanBeTestOnly) {
-  const Dataset data = load_dataset({.limits = {5, 2}, .resolution = 8, .test_only = true});
+  const ImageDataset data = load_dataset({.limits = {5, 2}, .resolution = 8, .test_only = true});
   EXPECT_TRUE(same_images(data.train, {3, 8, 8}));
   EXPECT_EQ(data.test.pixels.size(), 2 * 3 * 8 * 8);
   EXPECT_THAT([] { load_dataset({.resolution = 0}); }, is_refused_with("--resolution 0"));
@@ -58,8 +58,8 @@ TEST(RealData, Cifar10IsTheSameInBothLayouts) {
   if (!binary || !python) {
     GTEST_SKIP() << "MILLRACE_DATA lacks cifar-10-batches-bin or cifar-10-batches-py";
   }
-  const Dataset expected = load_dataset({.path = *binary});
-  const Dataset found = load_dataset({.path = *python});
+  const ImageDataset expected = load_dataset({.path = *binary});
+  const ImageDataset found = load_dataset({.path = *python});
   EXPECT_EQ(std::ranges::count(found.train.labels, 7), 5000);
   EXPECT_TRUE(same_images(found.train, expected.train));
   EXPECT_TRUE(same_images(found.test, expected.test));
@@ -70,7 +70,8 @@ TEST(RealData, TheOfficialMnistTestFilesAreRead) {
   if (!path) {
     GTEST_SKIP() << "MILLRACE_DATA lacks mnist-test";
   }
-  const Dataset data = load_dataset({.name = "fashion-mnist", .path = *path, .test_only = true});
+  const ImageDataset data =
+      load_dataset({.name = "fashion-mnist", .path = *path, .test_only = true});
   EXPECT_THAT(data.notes, testing::ElementsAre(testing::HasSubstr("holds mnist")));
   EXPECT_EQ(data.test.pixels.size(), 10'000 * 28 * 28);
   EXPECT_EQ(std::ranges::count(data.test.labels, 1), 1135);

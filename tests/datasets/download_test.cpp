@@ -1,4 +1,4 @@
-#include "experiments/datasets/download.h"
+#include "experiments/data/formats/download.h"
 
 #include <dlfcn.h>
 

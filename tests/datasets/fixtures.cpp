@@ -9,7 +9,7 @@
 #include <cstdlib>
 #include <numeric>
 
-#include "experiments/datasets/random.h"
+#include "experiments/data/formats/random.h"
 
 namespace millrace::experiments::fixtures {
 namespace {

@@ -4,7 +4,7 @@
 #include <string>
 #include <vector>
 
-#include "experiments/datasets/dataset.h"
+#include "experiments/data/formats/image_dataset.h"
 
 // Writers for the formats under test. They share no code with the readers.
 

@@ -12,10 +12,10 @@
 #include <fstream>
 #include <map>
 
-#include "experiments/datasets/cifar_batch.h"
-#include "experiments/datasets/idx.h"
-#include "experiments/datasets/image_file.h"
-#include "experiments/datasets/tar.h"
+#include "experiments/data/formats/archive.h"
+#include "experiments/data/formats/cifar10.h"
+#include "experiments/data/formats/image_file.h"
+#include "experiments/data/formats/mnist.h"
 #include "tests/datasets/fixtures.h"
 
 namespace millrace::experiments {
@@ -37,24 +37,24 @@ std::filesystem::path as_file(std::string_view bytes) {
 
 template <auto append>
 void read_batch(std::string_view bytes) {
-  Images images = datasets::no_cifar_images();
+  Images images = formats::no_cifar_images();
   append(bytes, "input", 2, images);
   require(std::ssize(images.pixels) == images.size() * 3 * 32 * 32);
   require(std::ranges::all_of(images.labels, [](auto label) { return label >= 0 && label < 10; }));
 }
 
 void read_idx(std::string_view bytes) {
-  datasets::IdxFile file(as_file(bytes), bytes.size() % 2 == 0 ? 3 : 1);
+  formats::IdxFile file(as_file(bytes), bytes.size() % 2 == 0 ? 3 : 1);
   std::vector<std::int64_t> shape = file.shape();
   const std::vector<std::uint8_t> row = std::move(file).read(1);
   require(std::ssize(row) == (shape.size() == 1 ? 1 : shape[1] * shape[2]));
 }
 
-void read_tar(std::string_view bytes) { datasets::read_from_tar(as_file(bytes), {"test_batch"}); }
+void read_tar(std::string_view bytes) { formats::read_from_tar(as_file(bytes), {"test_batch"}); }
 
 void read_small_image(std::string_view bytes) {
-  if (const auto path = as_file(bytes); datasets::read_image_shape(path).values() < 1'000'000) {
-    const std::int64_t channels = datasets::read_image(path).shape.channels;
+  if (const auto path = as_file(bytes); formats::read_image_shape(path).values() < 1'000'000) {
+    const std::int64_t channels = formats::read_image(path).shape.channels;
     require(channels == 1 || channels == 3);
   }
 }
@@ -85,9 +85,9 @@ std::map<std::string, Reader> readers() {
       "cnumpy\ndtype\nC\2i8\x85RK\0\x85X\1\0\0\0FtRc_codecs\nencode\nC\4data\x85Rh\0u."s;
   return {
       {"--pickle",
-       {read_batch<datasets::append_python_batch>,
+       {read_batch<formats::append_python_batch>,
         {fixtures::python_batch(colour(0)), fixtures::python_batch(colour(1)), new_pickle}}},
-      {"--cifar", {read_batch<datasets::append_binary_batch>, {fixtures::binary_batch(colour(2))}}},
+      {"--cifar", {read_batch<formats::append_binary_batch>, {fixtures::binary_batch(colour(2))}}},
       {"--idx", {read_idx, {idx, fixtures::gzip(idx), fixtures::idx({3}, "abc")}}},
       {"--tar", {read_tar, {tar, fixtures::gzip(tar)}}},
       {"--image",

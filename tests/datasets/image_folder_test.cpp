@@ -1,5 +1,5 @@
-#include "experiments/datasets/image_file.h"
-#include "experiments/datasets/resize.h"
+#include "experiments/data/formats/image_file.h"
+#include "experiments/data/formats/resize.h"
 #include "tests/datasets/data_folder_test.h"
 
 namespace millrace::experiments {
@@ -26,7 +26,7 @@ class ImageFolder : public DataFolderTest {
   }
 
   std::vector<std::uint16_t> decoded(const std::string& content) {
-    return datasets::read_image(write("image", content)).pixels;
+    return formats::read_image(write("image", content)).pixels;
   }
 };
 
@@ -87,7 +87,7 @@ TEST_F(ImageFolder, LeavesOutWhatIsNoImageAndLetsClassesTakeTurns) {
   for (const char* stray : {"Train/cat/._a.PNG", "Train/cat/Thumbs.db", "Train/a/notes.txt"}) {
     write(stray, "text");
   }
-  const Dataset data = load();
+  const ImageDataset data = load();
   EXPECT_EQ(data.name, "folder");
   EXPECT_EQ(data.classes, 2);
   EXPECT_THAT(data.train.pixels, ElementsAre(3, 0, 4, 1, 2));
@@ -113,7 +113,7 @@ TEST_F(ImageFolder, WithoutASplitEveryTenthImageIsHeldOut) {
   names.insert(names.end(), {"pets/dog/a.png", "pets/dog/b.png"});
   write_dots(names);
   for (const char* path : {"pets", "."}) {
-    const Dataset data = load({.path = path});
+    const ImageDataset data = load({.path = path});
     EXPECT_THAT(data.train.pixels, ElementsAre(0, 12, 2, 3, 4, 5, 6, 7, 8, 9, 10));
     EXPECT_THAT(data.test.pixels, ElementsAre(1, 13, 11));
     EXPECT_THAT(data.notes, ElementsAre(HasSubstr("held out")));
@@ -146,7 +146,7 @@ TEST_F(ImageFolder, FindsTheSplitsOfWellKnownLayouts) {
     const std::string root = "data/";
     write_dots(
         {root + train + "/a/1.png", root + train + "/b/images/x.png", root + test + "/b/1.png"});
-    const Dataset data = load({.path = folder / root});
+    const ImageDataset data = load({.path = folder / root});
     EXPECT_THAT(data.class_names, ElementsAre("a", "b")) << train;
     EXPECT_THAT(data.test.labels, ElementsAre(1)) << train;
     std::filesystem::remove_all(folder / root);
@@ -174,7 +174,7 @@ TEST_F(ImageFolder, RefusesToGuessWhatNestedFoldersAre) {
 
 TEST_F(ImageFolder, TrainingWatchesValidationAndLeavesTheTestForLater) {
   write_dots({"train/a/1.png", "train/b/1.png", "val/a/1.png", "test/b/1.png"});
-  const Dataset data = load();
+  const ImageDataset data = load();
   EXPECT_TRUE(data.validates);
   EXPECT_THAT(data.test.labels, ElementsAre(0));
   EXPECT_THAT(load({.test_only = true, .is_final_test = true}).test.labels, ElementsAre(1));
@@ -206,7 +206,7 @@ TEST_F(ImageFolder, SizeAndChannelsFollowFromAllImages) {
   write("train/b/x.png", grey(7, 5, 60));
   write("test/a/x.png", grey(5, 5, 70));
   write("test/b/x.jpg", jpeg(40, {1, 2, 3}));
-  const Dataset data = load({.limits = {1, 1}});
+  const ImageDataset data = load({.limits = {1, 1}});
   EXPECT_TRUE(same_images(data.train, {3, 5, 5, std::vector<std::uint8_t>(75, 50), {0}}));
   EXPECT_THAT(data.notes, ElementsAre(HasSubstr("become 5x5")));
   EXPECT_TRUE(same_images(load({.limits = {.test = 1}, .resolution = 2}).test,
@@ -218,8 +218,8 @@ TEST(Resize, InterpolatesWhenGrowingAndAveragesWhenShrinking) {
   const auto resized = [](const std::vector<std::uint16_t>& line, std::int64_t length) {
     std::vector<std::uint8_t> row;
     std::vector<std::uint8_t> column;
-    datasets::append_resized(std::span(line), {1, 1, std::ssize(line)}, {1, 1, length}, row);
-    datasets::append_resized(std::span(line), {1, std::ssize(line), 1}, {1, length, 1}, column);
+    formats::append_resized(std::span(line), {1, 1, std::ssize(line)}, {1, 1, length}, row);
+    formats::append_resized(std::span(line), {1, std::ssize(line), 1}, {1, length, 1}, column);
     EXPECT_EQ(row, column);
     return row;
   };

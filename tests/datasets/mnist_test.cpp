@@ -30,7 +30,7 @@ TEST_F(Mnist, EveryLayoutGivesTheSameImages) {
 
   for (const char* path : {"plain", "gzipped", "dotted", "torchvision", "torchvision/MNIST",
                            "torchvision/MNIST/raw", "images"}) {
-    const Dataset data = load({.path = path, .limits = {.train = 17}});
+    const ImageDataset data = load({.path = path, .limits = {.train = 17}});
     EXPECT_EQ(data.classes, 10) << path;
     EXPECT_TRUE(same_images(data.train, fixtures::slice(train, 0, 17))) << path;
     EXPECT_TRUE(same_images(data.test, test)) << path;

@@ -1,4 +1,4 @@
-#include "experiments/datasets/cifar_batch.h"
+#include "experiments/data/formats/cifar10.h"
 #include "tests/datasets/data_folder_test.h"
 
 namespace millrace::experiments {
@@ -7,8 +7,8 @@ namespace {
 using namespace std::string_literals;
 
 Images unpickled(const std::string& bytes) {
-  Images images = datasets::no_cifar_images();
-  datasets::append_python_batch(bytes, "batch", 100, images);
+  Images images = formats::no_cifar_images();
+  formats::append_python_batch(bytes, "batch", 100, images);
   return images;
 }
 
@@ -107,7 +107,7 @@ TEST(Pickle, RefusesAnEmptyArrayOfLabelsWithoutData) {
 }
 
 TEST(Pickle, RefusesEveryPrefix) {
-  const std::string whole = fixtures::python_batch(datasets::no_cifar_images());
+  const std::string whole = fixtures::python_batch(formats::no_cifar_images());
   for (std::size_t size = 1; size < whole.size(); ++size) {
     EXPECT_THAT(unpickling(whole.substr(0, size)), is_refused_with("batch is cut off")) << size;
   }

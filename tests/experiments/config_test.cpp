@@ -3,8 +3,8 @@
 #include <string>
 #include <vector>
 
-#include "experiments/cli/flags.h"
-#include "experiments/output/json.h"
+#include "experiments/cli/command_line.h"
+#include "experiments/results/summary.h"
 #include "experiments/training/pipeline_options.h"
 #include "tests/experiments/helpers.h"
 
@@ -96,7 +96,7 @@ TEST_F(ConfigFile, EveryRecipeServesTheProgramsThatTrainAndTest) {
   EXPECT_EQ(recipes, 5);
 }
 
-TEST_F(ConfigFile, AMicroBatchLimitDecidesThePiecesAndAdadeltaItsRate) {
+TEST_F(ConfigFile, AMicroBatchLimitDecidesTheMicroBatchesAndAdadeltaItsRate) {
   const Config config =
       load("schedule: 1f1b\nbatch-size: 250\nmax-microbatch-size: 32\noptimizer: adadelta");
   EXPECT_EQ(microbatches_of(config), 8);

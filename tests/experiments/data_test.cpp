@@ -7,11 +7,11 @@
 #include <stdexcept>
 #include <vector>
 
+#include "experiments/data/batch.h"
 #include "experiments/data/device_images.h"
-#include "experiments/data/normalization.h"
+#include "experiments/data/formats/shapes.h"
 #include "experiments/data/prefetcher.h"
-#include "experiments/data/stream.h"
-#include "experiments/datasets/shapes.h"
+#include "experiments/data/sampler.h"
 #include "tests/experiments/helpers.h"
 
 namespace millrace::experiments {
@@ -21,80 +21,81 @@ using testing::DoubleEq;
 using testing::ElementsAre;
 using Indices = std::vector<std::int64_t>;
 
-Indices epoch_order(Stream stream, std::int64_t epoch) {
+Indices epoch_order(Sampler sampler, std::int64_t epoch) {
   Indices order;
-  for (auto number = stream.steps_in(epoch); number < stream.steps_in(epoch + 1); ++number) {
-    const Step step = stream.step(number);
+  for (auto number = sampler.steps_in(epoch); number < sampler.steps_in(epoch + 1); ++number) {
+    const Step step = sampler.step(number);
     order.insert(order.end(), step.samples.begin(), step.samples.end());
   }
   return order;
 }
 
-TEST(Stream, BatchesIncludeTheShortLastOne) {
-  Stream stream({.samples = 5, .batch_size = 2, .shuffle = false});
-  EXPECT_EQ(stream.steps_in(2), 6);
-  EXPECT_THAT(stream.step(1).samples, ElementsAre(2, 3));
-  EXPECT_FALSE(stream.step(1).ends_epoch);
-  EXPECT_THAT(stream.step(2).samples, ElementsAre(4));
-  EXPECT_TRUE(stream.step(2).ends_epoch);
-  EXPECT_EQ(stream.step(3).epoch, 1);
-  EXPECT_EQ(stream.step(3).samples_seen, 7);
-  EXPECT_THAT(stream.batch_sizes(2), ElementsAre(2));
-  EXPECT_THAT(stream.batch_sizes(3), ElementsAre(2, 1));
+TEST(Sampler, BatchesIncludeTheShortLastOne) {
+  Sampler sampler({.samples = 5, .batch_size = 2, .shuffle = false});
+  EXPECT_EQ(sampler.steps_in(2), 6);
+  EXPECT_THAT(sampler.step(1).samples, ElementsAre(2, 3));
+  EXPECT_FALSE(sampler.step(1).ends_epoch);
+  EXPECT_THAT(sampler.step(2).samples, ElementsAre(4));
+  EXPECT_TRUE(sampler.step(2).ends_epoch);
+  EXPECT_EQ(sampler.step(3).epoch, 1);
+  EXPECT_EQ(sampler.step(3).samples_seen, 7);
+  EXPECT_THAT(sampler.batch_sizes(2), ElementsAre(2));
+  EXPECT_THAT(sampler.batch_sizes(3), ElementsAre(2, 1));
 }
 
-TEST(Stream, DropLastLeavesItOut) {
-  Stream stream({.samples = 5, .batch_size = 2, .drop_last = true, .shuffle = false});
-  EXPECT_EQ(stream.steps_in(2), 4);
-  EXPECT_THAT(stream.step(2).samples, ElementsAre(0, 1));
-  EXPECT_EQ(stream.step(2).samples_seen, 6);
-  EXPECT_THAT(stream.batch_sizes(4), ElementsAre(2));
+TEST(Sampler, DropLastLeavesItOut) {
+  Sampler sampler({.samples = 5, .batch_size = 2, .drop_last = true, .shuffle = false});
+  EXPECT_EQ(sampler.steps_in(2), 4);
+  EXPECT_THAT(sampler.step(2).samples, ElementsAre(0, 1));
+  EXPECT_EQ(sampler.step(2).samples_seen, 6);
+  EXPECT_THAT(sampler.batch_sizes(4), ElementsAre(2));
 }
 
-TEST(Stream, ABatchLargerThanTheDataIsAllOfIt) {
-  Stream stream({.samples = 3, .batch_size = 8, .shuffle = false});
-  EXPECT_THAT(stream.step(1).samples, ElementsAre(0, 1, 2));
-  EXPECT_THAT(stream.batch_sizes(2), ElementsAre(3));
+TEST(Sampler, ABatchLargerThanTheDataIsAllOfIt) {
+  Sampler sampler({.samples = 3, .batch_size = 8, .shuffle = false});
+  EXPECT_THAT(sampler.step(1).samples, ElementsAre(0, 1, 2));
+  EXPECT_THAT(sampler.batch_sizes(2), ElementsAre(3));
 }
 
-TEST(Stream, RefusesAnEpochWithoutAStep) {
-  EXPECT_THAT([] { Stream({.samples = 3, .batch_size = 4, .drop_last = true}); },
+TEST(Sampler, RefusesAnEpochWithoutAStep) {
+  EXPECT_THAT([] { Sampler({.samples = 3, .batch_size = 4, .drop_last = true}); },
               is_refused_with("--drop-last"));
-  EXPECT_THAT([] { Stream({.kind = StreamKind::window, .samples = 3, .batch_size = 4}); },
+  EXPECT_THAT([] { Sampler({.kind = SamplerKind::window, .samples = 3, .batch_size = 4}); },
               is_refused_with("--stream window"));
 }
 
-TEST(Stream, EachSeedAndEpochHasItsOwnPermutation) {
+TEST(Sampler, EachSeedAndEpochHasItsOwnPermutation) {
   Indices all(50);
   std::iota(all.begin(), all.end(), 0);
   std::set<Indices> orders;
   for (std::uint64_t seed = 0; seed < 3; ++seed) {
     for (std::int64_t epoch = 0; epoch < 3; ++epoch) {
       const Indices order =
-          epoch_order(Stream({.samples = 50, .batch_size = 7, .seed = seed}), epoch);
+          epoch_order(Sampler({.samples = 50, .batch_size = 7, .seed = seed}), epoch);
       EXPECT_TRUE(std::ranges::is_permutation(order, all));
-      EXPECT_EQ(order, epoch_order(Stream({.samples = 50, .batch_size = 1, .seed = seed}), epoch));
+      EXPECT_EQ(order, epoch_order(Sampler({.samples = 50, .batch_size = 1, .seed = seed}), epoch));
       orders.insert(order);
     }
   }
   EXPECT_EQ(orders.size(), 9);
 }
 
-TEST(Stream, TheOrderForASeedNeverChanges) {
-  EXPECT_THAT(epoch_order(Stream({.samples = 8, .seed = 1}), 0),
+TEST(Sampler, TheOrderForASeedNeverChanges) {
+  EXPECT_THAT(epoch_order(Sampler({.samples = 8, .seed = 1}), 0),
               ElementsAre(1, 3, 5, 2, 0, 6, 7, 4));
 }
 
-TEST(Stream, WindowEqualsAReplayBatchKeptAcrossEpochs) {
+TEST(Sampler, WindowEqualsAReplayBatchKeptAcrossEpochs) {
   constexpr std::int64_t kSamples = 7;
   constexpr std::int64_t kSlots = 3;
-  Stream window({.kind = StreamKind::window, .samples = kSamples, .batch_size = kSlots, .seed = 5});
+  Sampler window(
+      {.kind = SamplerKind::window, .samples = kSamples, .batch_size = kSlots, .seed = 5});
 
   Indices replay(kSlots);
   std::int64_t seen = 0;
   std::int64_t steps = 0;
   for (std::int64_t epoch = 0; epoch < 4; ++epoch) {
-    for (const auto sample : epoch_order(Stream({.samples = kSamples, .seed = 5}), epoch)) {
+    for (const auto sample : epoch_order(Sampler({.samples = kSamples, .seed = 5}), epoch)) {
       replay[seen++ % kSlots] = sample;
       if (seen >= kSlots) {
         const Step step = window.step(steps++);
@@ -131,8 +132,8 @@ TEST(Prefetcher, RunsAheadUpToItsCapacityAndCanBeAbandoned) {
 }
 
 TEST(Shapes, AnImageDependsOnlyOnItsSplitAndIndex) {
-  const Dataset few = make_shapes({.train = 10, .test = 10});
-  const Dataset more = make_shapes({.train = 300, .test = 1});
+  const ImageDataset few = make_shapes({.train = 10, .test = 10});
+  const ImageDataset more = make_shapes({.train = 300, .test = 1});
   EXPECT_TRUE(few.synthetic);
   EXPECT_TRUE(std::ranges::equal(few.train.plane(std::span(few.train.pixels), 9, 2),
                                  more.train.plane(std::span(more.train.pixels), 9, 2)));
@@ -158,12 +159,12 @@ TEST(Normalization, RefusesDamagedMetadata) {
 }
 
 TEST(DeviceImages, GiveTheSameBitsAsTheHost) {
-  const Dataset data = make_shapes({.train = 9, .test = 1});
+  const ImageDataset data = make_shapes({.train = 9, .test = 1});
   const std::vector<std::int64_t> samples{8, 0, 3, 3};
   for (const Preprocessing& preprocessing :
        {Preprocessing{}, Preprocessing{measure_normalization(data.train), at::kDouble}}) {
-    const Examples expected = gather(data.train, samples, preprocessing);
-    const Examples batch = DeviceImages(data.train, preprocessing, at::kCPU).gather(samples);
+    const TensorBatch expected = gather(data.train, samples, preprocessing);
+    const TensorBatch batch = DeviceImages(data.train, preprocessing, at::kCPU).gather(samples);
     EXPECT_TRUE(batch.inputs.equal(expected.inputs));
     EXPECT_TRUE(batch.targets.equal(expected.targets));
     const std::vector<Crop> crops{{-4, 4, true}, {4, -4, false}, {0, 0, true}, {1, -2, true}};

@@ -9,9 +9,9 @@
 #include <string>
 #include <vector>
 
-#include "experiments/output/run_folder.h"
-#include "experiments/output/summary.h"
-#include "experiments/training/initial_weights.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/summary.h"
+#include "experiments/training/weights.h"
 #include "runtime/model/weights.h"
 #include "runtime/util/file.h"
 #include "tests/experiments/helpers.h"

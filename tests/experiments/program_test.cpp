@@ -8,12 +8,12 @@
 #include <string>
 #include <vector>
 
-#include "experiments/cli/flags.h"
+#include "experiments/cli/command_line.h"
+#include "experiments/cli/console.h"
 #include "experiments/cli/parsers.h"
-#include "experiments/cli/progress.h"
-#include "experiments/output/summary.h"
-#include "experiments/output/text.h"
-#include "experiments/training/lr_schedule.h"
+#include "experiments/results/summary.h"
+#include "experiments/results/terminal.h"
+#include "experiments/training/experiment.h"
 #include "tests/experiments/helpers.h"
 
 namespace millrace::experiments {
@@ -86,7 +86,7 @@ TEST(Flags, ARefusalNamesTheCauseOrTheFix) {
 constexpr int kSteps = 12;
 
 auto schedule_for(const std::string& flags) {
-  return make_lr_schedule(parse(flags), Stream({.samples = 7, .batch_size = 2}), kSteps);
+  return make_lr_schedule(parse(flags), Sampler({.samples = 7, .batch_size = 2}), kSteps);
 }
 
 /// LinearLR's factor from step `t - 1` to step `t`.

@@ -3,10 +3,9 @@
 #include <algorithm>
 #include <cmath>
 
-#include "experiments/report/axis.h"
-#include "experiments/report/excerpt.h"
-#include "experiments/report/figures.h"
-#include "experiments/report/line_chart.h"
+#include "experiments/results/report/chart.h"
+#include "experiments/results/report/html.h"
+#include "experiments/results/report/timeline.h"
 
 namespace millrace::experiments::report {
 namespace {

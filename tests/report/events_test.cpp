@@ -1,8 +1,8 @@
-#include "experiments/report/events.h"
-
 #include <gmock/gmock.h>
 
 #include <string>
+
+#include "experiments/results/metrics.h"
 
 // tests/experiments/end_to_end/test_report.py reads whole files with TensorBoard itself.
 

@@ -7,7 +7,7 @@
 #include <fstream>
 #include <string>
 
-#include "experiments/report/report.h"
+#include "experiments/results/report/report.h"
 
 namespace millrace::experiments {
 namespace {
@@ -130,7 +130,7 @@ TEST_F(Page, AComparisonListsEveryRunHoweverItEnded) {
   EXPECT_EQ(count(">absent<"), 1);
 }
 
-TEST_F(Page, InterleavedPiecesAddUpByStage) {
+TEST_F(Page, InterleavedChunksAddUpByStage) {
   write_run("");
   write("plan.json", R"({"balance":[2,1,1,1],"layers":["a","b","c","d","e"],
     "seconds":[0.001,0.002,0.004,0.008]})");

@@ -1,0 +1,163 @@
+#pragma once
+
+#include <algorithm>
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <set>
+#include <string>
+#include <string_view>
+#include <vector>
+
+#include "runtime/schedule/schedule.h"
+
+namespace millrace::experiments {
+
+enum class Program : std::uint8_t { train, compare, balance, speedup, eval };
+
+/// Whether it runs on random input.
+inline bool is_timing(Program program) {
+  return program == Program::balance || program == Program::speedup;
+}
+
+inline constexpr double kDefaultGamma = 0.1;
+
+/// The flags, with their defaults; docs/experiments.md says what each means. An empty field was
+/// not given, and leaves the choice to the library.
+struct Config {
+  std::string model = "convnet";
+  std::filesystem::path init{};
+  bool init_partial = false;
+  std::vector<std::string> freeze{};
+  std::string dtype = "float32";
+  /// Empty: as in PyTorch, for convolutions only.
+  std::string tf32{};
+  std::string cudnn_benchmark = "on";
+
+  std::string dataset{};
+  std::filesystem::path data{};
+  std::optional<std::int64_t> samples{};
+  std::optional<std::int64_t> test_samples{};
+  bool download = false;
+  std::string mirror{};
+  bool normalize = false;
+  std::vector<double> mean{};
+  std::vector<double> stddev{};
+  bool augment = false;
+  std::string stream = "batches";
+  std::int64_t batch_size = 32;
+  bool drop_last = false;
+  bool no_shuffle = false;
+  std::uint64_t seed = 0;
+  /// Of millrace-compare, if there are several.
+  std::vector<std::uint64_t> seeds{};
+
+  /// One, except in millrace-compare.
+  std::vector<std::string> schedules{"online"};
+  std::optional<int> stages{};
+  bool auto_stages = false;
+  /// Of millrace-speedup; of millrace-compare, if there are several.
+  std::vector<int> stage_counts{};
+  std::vector<int> balance{};
+  bool equal_balance = false;
+  std::filesystem::path plan{};
+  std::vector<std::string> devices{};
+  std::optional<int> threads{};
+  std::optional<int> microbatches{};
+  std::optional<int> max_microbatch_size{};
+  std::optional<int> chunks{};
+  bool recompute = false;
+  std::optional<int> online_delay{};
+  std::optional<double> online_damping{};
+  std::optional<double> online_reach{};
+  std::optional<int> online_ramp{};
+  std::string cuda_graphs = "off";
+  std::string kernels = "own";
+  std::string link = "auto";
+  std::string layout = "auto";
+  std::optional<std::int64_t> memory_limit{};
+  std::optional<int> replicas{};
+  bool auto_replicas = false;
+  std::optional<double> timeout{};
+  bool alone = false;
+
+  /// Empty: by the targets.
+  std::string loss{};
+  double label_smoothing = 0;
+  std::string optimizer = "adam";
+  double lr = 0.001;
+  std::optional<double> momentum{};
+  std::optional<double> weight_decay{};
+  std::optional<double> clip_norm{};
+  std::string lr_schedule = "constant";
+  std::optional<double> gamma{};
+  std::int64_t warmup_steps = 0;
+  std::int64_t epochs = 1;
+  std::optional<std::int64_t> steps{};
+  std::string on_nonfinite = "stop";
+
+  std::optional<std::int64_t> eval_every{};
+  std::optional<std::int64_t> log_every{};
+  std::optional<double> target_accuracy{};
+  std::optional<std::int64_t> checkpoint_every{};
+  std::optional<double> checkpoint_seconds{};
+  std::filesystem::path out{};
+  std::filesystem::path predictions{};
+  bool overwrite = false;
+  bool resume = false;
+  bool trace = false;
+  std::filesystem::path config_file{};
+
+  // For the programs that time a model on random input.
+  std::int64_t resolution = 32;
+  std::int64_t outputs = 10;
+  std::vector<std::int64_t> input_shape{};
+  std::optional<std::int64_t> depth{};
+  std::optional<std::int64_t> pool_every{};
+  std::string mode = "train";
+  double seconds = 2;
+  std::optional<int> max_in_flight{};
+  std::filesystem::path profile{};
+  std::optional<double> link_bandwidth{};
+  std::optional<double> link_latency{};
+  std::optional<int> device_count{};
+
+  /// No flag: the baseline of a comparison has only rank 0.
+  bool is_baseline = false;
+  /// The flags that were given, such as "--batch-size".
+  std::set<std::string> given{};
+
+  /// The schedule of a single run.
+  [[nodiscard]] const std::string& schedule() const { return schedules.front(); }
+  /// Whether millrace-compare has several seeds or numbers of stages.
+  [[nodiscard]] bool is_study() const { return seeds.size() > 1 || stage_counts.size() > 1; }
+};
+
+inline std::vector<std::string_view> schedule_names() {
+  std::vector<std::string_view> names;
+  for (const Schedule* schedule : all_schedules()) {
+    names.push_back(schedule->name);
+  }
+  names.emplace_back("auto");
+  return names;
+}
+
+inline bool is_schedule(std::string_view name) {
+  return std::ranges::count(schedule_names(), name) > 0;
+}
+
+/// Whether it gives what gradient accumulation on the uncut model gives.
+inline bool is_exact(std::string_view schedule) {
+  return schedule == "auto" || find_schedule(schedule).exact;
+}
+
+/// Whether it takes micro-batches and clipping.
+inline bool accumulates(std::string_view schedule) {
+  return schedule == "auto" || find_schedule(schedule).accumulates;
+}
+
+inline bool takes_replicas(std::string_view schedule) {
+  return accumulates(schedule) && schedule != "sequential";
+}
+
+}  // namespace millrace::experiments

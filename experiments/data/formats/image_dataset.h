@@ -1,0 +1,101 @@
+#pragma once
+
+#include <cstdint>
+#include <filesystem>
+#include <optional>
+#include <span>
+#include <string>
+#include <vector>
+
+namespace millrace::experiments {
+
+/// The label of a sample that has none, which cross-entropy ignores.
+inline constexpr std::int64_t kNoLabel = -100;
+
+/// Labelled images of one size, in the order [image, channel, row, column].
+struct Images {
+  std::int64_t channels = 0;
+  std::int64_t height = 0;
+  std::int64_t width = 0;
+  std::vector<std::uint8_t> pixels{};
+  std::vector<std::int64_t> labels{};
+  /// In place of `pixels`, for images of more than 8 bits. White is 65535.
+  std::vector<std::uint16_t> deep_pixels{};
+
+  [[nodiscard]] std::int64_t size() const { return std::ssize(labels); }
+
+  /// Calls `use` with whichever pixels there are.
+  template <class Use>
+  void with_pixels(Use use) const {
+    deep_pixels.empty() ? use(std::span(pixels)) : use(std::span(deep_pixels));
+  }
+
+  /// Of what `with_pixels` gives.
+  template <class Pixel>
+  [[nodiscard]] std::span<Pixel> plane(std::span<Pixel> all, std::int64_t image,
+                                       std::int64_t channel) const {
+    return all.subspan(((image * channels) + channel) * height * width, height * width);
+  }
+};
+
+struct ImageDataset {
+  std::string name{};
+  bool synthetic = false;
+  std::int64_t classes = 0;
+  Images train{};
+  Images test{};
+  /// What the user should know about how the files were read, a line each.
+  std::vector<std::string> notes{};
+  /// By label, where the user has named them.
+  std::vector<std::string> class_names{};
+  /// Of the test images' files, if there are any.
+  std::vector<std::string> test_names{};
+  /// Whether `test` is a validation split, with a test split left for later.
+  bool validates = false;
+  /// Identifies the files, if the test images were held out from them.
+  std::string held_out_from{};
+};
+
+/// The name for people, which never lets generated data pass for real.
+inline std::string dataset_title(const std::string& name, bool synthetic) {
+  return synthetic ? name + " (synthetic)" : name;
+}
+
+/// How many samples to take from the front of each split. Nothing: all of them.
+struct SampleLimits {
+  std::optional<std::int64_t> train{};
+  std::optional<std::int64_t> test{};
+};
+
+struct SampleCounts {
+  std::int64_t train = 0;
+  std::int64_t test = 0;
+};
+
+/// How many samples `limits` ask for. Throws InvalidArgument if that is more than `available`.
+SampleCounts apply_limits(const SampleLimits& limits, const SampleCounts& available);
+
+struct DataRequest {
+  /// shapes, cifar10, mnist, fashion-mnist or folder. Empty: what `path` holds, or else shapes.
+  std::string name{};
+  std::filesystem::path path{};
+  SampleLimits limits{};
+  /// Makes every image a square with this side. Nothing: they keep their size.
+  std::optional<std::int64_t> resolution{};
+  /// Needs no training files. `train` then has the size of an image, and no samples.
+  bool test_only = false;
+
+  // For testing saved weights.
+  /// Prefers the test split to the validation split, and takes data without splits whole.
+  bool is_final_test = false;
+  /// The test samples need no labels.
+  bool predicts = false;
+  /// As the training's ImageDataset had them.
+  std::vector<std::string> class_names{};
+  std::string held_out_from{};
+};
+
+/// Throws InvalidArgument, naming the file and what is wrong with it.
+ImageDataset load_dataset(const DataRequest& request);
+
+}  // namespace millrace::experiments

@@ -1,0 +1,18 @@
+#pragma once
+
+#include <string>
+
+#include "experiments/programs/timing/balance_study.h"
+
+namespace millrace::experiments {
+
+// No text for people ends in a newline.
+
+/// What a prediction is of, and what it assumes.
+std::string describe_cluster(const Config& config, const BalanceStudy& study);
+/// A row for each stage, the step, and a row for each way to cut.
+std::string balance_tables(const BalanceStudy& study);
+/// The text of summary.json.
+std::string to_json(const Config& config, const BalanceStudy& study);
+
+}  // namespace millrace::experiments

@@ -1,0 +1,79 @@
+#pragma once
+
+#include <millrace/loss.h>
+
+#include <ATen/core/Tensor.h>
+
+#include <cstdint>
+#include <map>
+#include <memory>
+#include <string>
+#include <vector>
+
+#include "experiments/cli/config.h"
+#include "models/registry.h"
+
+namespace millrace::experiments {
+
+enum class LossKind : std::uint8_t {
+  cross_entropy,
+  squared_error,
+  /// For timing: the squared distance from a number between 0 and 1 for each sample.
+  distance_from_label,
+  /// For timing a model whose output is not known in advance: cross-entropy if that could be
+  /// scores, else that distance.
+  whichever_fits,
+};
+
+struct LossSpec {
+  LossKind kind = LossKind::cross_entropy;
+  double label_smoothing = 0;
+  /// Then a whole batch may have no label. Its loss is 0.
+  bool has_ignored_labels = false;
+};
+
+/// Labels are below `classes`.
+Loss make_loss(const LossSpec& spec, std::int64_t classes);
+/// Counts the right predictions, if the targets are classes or their probabilities.
+Metric make_metric(const LossSpec& spec);
+
+/// As `--loss` names it.
+std::string name_of(LossKind kind);
+
+using NamedTensors = std::map<std::string, at::Tensor>;
+
+/// All that another process needs to build the same network, but for its weights.
+struct NetworkSpec {
+  /// Of a built-in model, or of a TorchScript file.
+  std::string name{};
+  models::Shape shape{};
+  at::ScalarType dtype = at::kFloat;
+  LossSpec loss{};
+  /// As `--freeze` gives them.
+  std::vector<std::string> frozen{};
+};
+
+/// A network, held so that its users need not compile libtorch's module headers.
+struct Network {
+  std::shared_ptr<const torch::nn::Sequential> net{};
+  /// Its own parameters and buffers, named as in `state_dict()`.
+  NamedTensors state{};
+  std::int64_t parameter_count = 0;
+  std::int64_t frozen_count = 0;
+  std::vector<std::string> warnings{};
+  NetworkSpec spec{};
+
+  [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
+  [[nodiscard]] Metric metric() const { return make_metric(spec.loss); }
+};
+
+/// Applies `--tf32` and `--cudnn-benchmark`, which libtorch keeps for the whole process.
+void configure_libtorch(const Config& config);
+
+bool is_built_in(const std::string& model);
+
+/// Builds a built-in model, with weights drawn from `seed`, or loads the file. Throws
+/// InvalidArgument.
+Network make_network(const NetworkSpec& spec, std::uint64_t seed);
+
+}  // namespace millrace::experiments

@@ -1,0 +1,41 @@
+#pragma once
+
+#include <millrace/safetensors.h>
+
+#include <cstdint>
+#include <optional>
+#include <string>
+
+#include "experiments/cli/config.h"
+#include "experiments/data/dataset.h"
+#include "experiments/training/network.h"
+
+namespace millrace::experiments {
+
+// What a weights' file says about the model and the input that it expects.
+
+Metadata weights_metadata(const Config& config, const Dataset& data,
+                          const Preprocessing& preprocessing);
+
+/// If so, whatever preprocessing it does not name was not done.
+bool is_from_a_run(const Metadata& stored);
+
+/// Throws InvalidArgument.
+DataExpectations stored_expectations(const Metadata& stored);
+
+/// Adds the loss's flags that the training had, unless others are given. Throws InvalidArgument.
+Config with_stored_loss(Config config, const Metadata& stored);
+
+/// A phrase, if both name their classes and the names differ.
+std::optional<std::string> class_mismatch(const Metadata& stored, const Dataset& data);
+
+/// By the metadata and shapes of `init`, which may be empty, and by a TorchScript model's first
+/// weight. Throws InvalidArgument.
+DataExpectations expectations_of(const Config& config, const TensorFile& init);
+
+/// The tensors to load from the `--init` file. It tells the user what it leaves out. Throws
+/// InvalidArgument.
+NamedTensors select_weights(const Config& config, Use use, const NamedTensors& file,
+                            const Network& model);
+
+}  // namespace millrace::experiments
