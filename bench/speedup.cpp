@@ -84,7 +84,7 @@ void add_cpu_contests(const std::string& model, int batch_size) {
       .model = model, .batch_size = batch_size, .stages = 1, .devices = {"cpu"}, .threads = 1};
   const auto in_two_stages = [](Config& c) { c.stages = c.threads = 2; };
   const Config inferring = with(one_core, [](Config& c) { c.mode = "infer"; });
-  const Config stock = with(one_core, [](Config& c) { c.kernels = "libtorch"; });
+  const Config stock = with(one_core, [](Config& c) { c.own_kernels = false; });
 
   add_study(name("two_stages_vs_one_core"), 7, against_pipeline, one_core,
             with(one_core, in_two_stages));
@@ -93,20 +93,23 @@ void add_cpu_contests(const std::string& model, int batch_size) {
   add_study(name("one_stage_vs_plain_loop"), 5, against_plain_loop, one_core);
   add_study(name("libtorch_kernels_vs_plain_loop"), 5, against_plain_loop, stock);
   add_study(name("channels_last_vs_contiguous"), 3, against_pipeline,
-            with(one_core, [](Config& c) { c.layout = "contiguous"; }),
-            with(one_core, [](Config& c) { c.layout = "channels-last"; }));
+            with(one_core, [](Config& c) { c.layout = Layout::contiguous; }),
+            with(one_core, [](Config& c) { c.layout = Layout::channels_last; }));
 }
 
 void add_gpu_contests(int gpus) {
   const Config one_frame{
       .model = "resnet50", .batch_size = 1, .stages = 1, .devices = {"cuda:0"}, .resolution = 224};
-  const Config graphed = with(one_frame, [](Config& c) { c.cuda_graphs = "on"; });
+  const Config graphed = with(one_frame, [](Config& c) { c.cuda_graphs = true; });
   add_study("gpu/graphs_vs_none", 3, against_pipeline, one_frame, graphed);
-  for (const std::string link : {"auto", "copy", "nccl"}) {
+  for (const auto& [link, value] : {std::pair<std::string, Link>{"auto", Link::automatic},
+                                    {"copy", Link::copy},
+                                    {"nccl", Link::nccl}}) {
+    const Link kind = value;
     add_study("gpu/four_stages_on_one_gpu/target:1.5/link:" + link, 3, against_pipeline, graphed,
               with(graphed, [&](Config& c) {
                 c.stages = 4;
-                c.link = link;
+                c.link = kind;
               }));
     if (gpus > 1 && link != "auto") {
       const Config batched = with(graphed, [](Config& c) { c.batch_size = 32; });
@@ -114,7 +117,7 @@ void add_gpu_contests(int gpus) {
                 against_pipeline, batched, with(batched, [&](Config& c) {
                   c.stages = gpus;
                   c.devices = {"cuda"};
-                  c.link = link;
+                  c.link = kind;
                 }));
     }
   }

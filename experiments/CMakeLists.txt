@@ -1,25 +1,14 @@
+add_subdirectory(cli)
 add_subdirectory(data/formats)
-add_subdirectory(results/report)
+add_subdirectory(results)
 
 millrace_add_library(millrace_experiments
   SOURCES
-    cli/command_line.cpp
-    cli/config_file.cpp
-    cli/console.cpp
-    cli/flag_list.cpp
-    cli/parsers.cpp
-    cli/process.cpp
-    cli/table.cpp
     data/batch.cpp
     data/dataset.cpp
     data/device_images.cpp
     data/sampler.cpp
     data/tensors.cpp
-    results/metrics.cpp
-    results/report_files.cpp
-    results/run_folder.cpp
-    results/summary.cpp
-    results/terminal.cpp
     training/comparison.cpp
     training/errands.cpp
     training/evaluation.cpp
@@ -33,10 +22,8 @@ millrace_add_library(millrace_experiments
     training/task.cpp
     training/weights.cpp
     programs/balance.cpp
-    programs/compare.cpp
     programs/eval.cpp
     programs/membership.cpp
-    programs/predictions.cpp
     programs/program.cpp
     programs/speedup.cpp
     programs/train.cpp
@@ -44,9 +31,7 @@ millrace_add_library(millrace_experiments
     programs/timing/balance_study.cpp
     programs/timing/throughput.cpp
     programs/timing/workload.cpp
-  DEPENDS
-    millrace::millrace millrace_datasets millrace_models millrace_report
-    CLI11::CLI11 yaml-cpp::yaml-cpp millrace_fmt nlohmann_json::nlohmann_json)
+  DEPENDS millrace_datasets millrace_results millrace_fmt nlohmann_json::nlohmann_json)
 
 millrace_unity(millrace_experiments)
 

@@ -12,10 +12,10 @@
 #include <string_view>
 #include <utility>
 
-#include "experiments/cli/config.h"
 #include "experiments/cli/config_file.h"
 #include "experiments/cli/console.h"
-#include "experiments/cli/flag_list.h"
+#include "experiments/cli/flags.h"
+#include "experiments/cli/parsers.h"
 #include "experiments/cli/table.h"
 
 namespace millrace::experiments {
@@ -70,7 +70,7 @@ void check_combinations(const Config& config, Program program) {
   refuse_if(config.online_damping && !online, "--online-damping", "--schedule online");
   refuse_if(config.online_reach && !online, "--online-reach", "--schedule online");
   refuse_if(config.online_ramp && !online, "--online-ramp", "--schedule online");
-  refuse_if(!config.tf32.empty() && config.dtype == "float64", "--tf32", "--dtype float32");
+  refuse_if(config.tf32.has_value() && config.dtype == "float64", "--tf32", "--dtype float32");
   refuse_if(config.link_bandwidth && config.profile.empty(), "--link-bandwidth", "--profile");
   refuse_if(config.link_latency && config.profile.empty(), "--link-latency", "--profile");
   refuse_if(config.depth && config.model != "pixelnet" && config.model != "framenet", "--depth",
@@ -216,6 +216,18 @@ void dash_flag_name(std::string& argument) {
   }
 }
 
+void store_value(const Flag& flag, const std::string& text, Config& config) {
+  if (!flag.value.is_optional && (text.empty() || text.starts_with("--"))) {
+    throw InvalidArgument(fmt::format("{} needs a value; see --help", flag.name()));
+  }
+  try {
+    flag.value.store(config, text);
+  } catch (const Expected& expected) {
+    throw InvalidArgument(
+        fmt::format("{} cannot be '{}'; give {}", flag.name(), text, expected.what()));
+  }
+}
+
 /// A program's flags, and the values that they have been given so far.
 class FlagParser {
  public:
@@ -223,10 +235,16 @@ class FlagParser {
       : app_(about(program).description, name_of(program)), example_(about(program).example) {
     app_.set_version_flag("--version", [program] { return version_text(program); });
     app_.allow_extras();
-    declare_flags(app_, program, config);
+    for (const auto& [heading, flags] : flag_table()) {
+      for (const Flag& flag : flags) {
+        if (flag.is_for(program)) {
+          add_option(flag)->group(heading);
+        }
+      }
+    }
   }
 
-  /// False if it has answered `--help` or `--version`.
+  /// Returns false after answering `--help` or `--version`.
   bool parse(std::vector<std::string> arguments) {
     std::ranges::reverse(arguments);  // CLI11 takes them from the back.
     try {
@@ -249,33 +267,42 @@ class FlagParser {
     return true;
   }
 
-  void add_names_to(FlagNames& names) const {
-    for (const CLI::Option* option : app_.get_options()) {
-      for (const std::string& name : option->get_lnames()) {
-        names["--" + name] = option->get_name();
-      }
-    }
-  }
-
   Config config;
 
  private:
+  CLI::Option* add_option(const Flag& flag) {
+    const FlagValue& value = flag.value;
+    if (value.toggle != nullptr) {
+      return app_.add_flag(flag.names, config.*value.toggle, flag.help_text());
+    }
+    const auto store = [this, &flag](const std::string& text) { store_value(flag, text, config); };
+    // The last one wins, so that a script can pass its own flags and then its user's.
+    return app_.add_option_function<std::string>(flag.names, store, flag.help_text())
+        ->expected(value.is_optional ? 0 : 1, 1)
+        ->take_last()
+        ->type_name(value.placeholder);
+  }
+
   CLI::App app_;
   std::string example_;
 };
 
-/// Those of the file that the program has flags for, so that one recipe serves all programs.
+/// The settings of a config file for which the program has a flag. Those for other programs are
+/// ignored, so that one recipe serves them all.
 std::vector<Setting> settings_for(Program program, const std::filesystem::path& file) {
   FlagNames all;
-  for (const Program each :
-       {Program::train, Program::compare, Program::balance, Program::speedup, Program::eval}) {
-    FlagParser(each).add_names_to(all);
+  std::set<std::string> own;
+  for (const FlagGroup& group : flag_table()) {
+    for (const Flag& flag : group.flags) {
+      for (const std::string& name : split_list(flag.names)) {
+        all[name] = flag.name();
+      }
+      if (flag.is_for(program)) {
+        own.insert(flag.name());
+      }
+    }
   }
-  std::erase_if(all, [](const auto& name) {
-    return name.second == "--help" || name.second == "--version" || name.second == "--config";
-  });
-  FlagNames own;
-  FlagParser(program).add_names_to(own);
+  std::erase_if(all, [](const auto& name) { return name.second == "--config"; });
   std::vector<Setting> settings = read_config_file(file, all);
   std::erase_if(settings, [&](const Setting& setting) { return !own.contains(setting.flag); });
   return settings;
@@ -299,7 +326,7 @@ Config combine(Program program, const std::vector<Setting>& settings,
   parser.parse(arguments);
   Config& config = parser.config;
   if (config.optimizer == "adadelta" && !config.given.contains("--lr")) {
-    config.lr = 1;
+    config.lr = Adadelta().lr;
   }
   check_combinations(config, program);
   return config;
@@ -333,7 +360,7 @@ std::optional<Config> parse_flags(Program program, std::vector<std::string> argu
     try {
       return combine(program, settings, arguments);
     } catch (const Inapplicable& error) {
-      // The file's momentum, say, gives way to --optimizer adam.
+      // A flag wins over a setting that it rules out, as --optimizer adam does over `momentum`.
       const auto setting = std::ranges::find(settings, error.flag, &Setting::flag);
       if (setting == settings.end() || given.contains(error.flag) ||
           !given.contains(error.because_of)) {

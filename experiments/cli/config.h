@@ -1,5 +1,7 @@
 #pragma once
 
+#include <millrace/options.h>
+
 #include <algorithm>
 #include <cstdint>
 #include <filesystem>
@@ -9,30 +11,36 @@
 #include <string_view>
 #include <vector>
 
+#include "models/registry.h"
 #include "runtime/schedule/schedule.h"
 
 namespace millrace::experiments {
 
 enum class Program : std::uint8_t { train, compare, balance, speedup, eval };
 
-/// Whether it runs on random input.
+/// Whether the program times a model on random input.
 inline bool is_timing(Program program) {
   return program == Program::balance || program == Program::speedup;
 }
 
 inline constexpr double kDefaultGamma = 0.1;
+/// About how many rows train.csv gets without `--log-every`.
+inline constexpr std::int64_t kDefaultTrainRows = 100;
+/// The rule if only one of `--online-damping` and `--online-reach` is given. The library's defaults
+/// for the two work well only together.
+inline constexpr OnlineRule kPartlyGivenRule{.damping = 1, .reach = 1.5};
 
-/// The flags, with their defaults; docs/experiments.md says what each means. An empty field was
-/// not given, and leaves the choice to the library.
+/// The values of the flags, with their defaults. The table in flags.cpp binds each field to its
+/// flag. An empty field was not given, and leaves the choice to the library.
 struct Config {
   std::string model = "convnet";
   std::filesystem::path init{};
   bool init_partial = false;
   std::vector<std::string> freeze{};
   std::string dtype = "float32";
-  /// Empty: as in PyTorch, for convolutions only.
-  std::string tf32{};
-  std::string cudnn_benchmark = "on";
+  /// Empty: only convolutions use TensorFloat-32, as in PyTorch.
+  std::optional<bool> tf32{};
+  bool cudnn_benchmark = true;
 
   std::string dataset{};
   std::filesystem::path data{};
@@ -48,15 +56,15 @@ struct Config {
   std::int64_t batch_size = 32;
   bool drop_last = false;
   bool no_shuffle = false;
-  std::uint64_t seed = 0;
-  /// Of millrace-compare, if there are several.
+  std::uint64_t seed = Options().seed;
+  /// From millrace-compare's `--seeds`. `seed` is then that of the current run.
   std::vector<std::uint64_t> seeds{};
 
-  /// One, except in millrace-compare.
-  std::vector<std::string> schedules{"online"};
+  /// Only millrace-compare takes more than one.
+  std::vector<std::string> schedules{Options().schedule};
   std::optional<int> stages{};
   bool auto_stages = false;
-  /// Of millrace-speedup; of millrace-compare, if there are several.
+  /// The list that `--stages` gives to millrace-speedup or millrace-compare.
   std::vector<int> stage_counts{};
   std::vector<int> balance{};
   bool equal_balance = false;
@@ -71,21 +79,21 @@ struct Config {
   std::optional<double> online_damping{};
   std::optional<double> online_reach{};
   std::optional<int> online_ramp{};
-  std::string cuda_graphs = "off";
-  std::string kernels = "own";
-  std::string link = "auto";
-  std::string layout = "auto";
+  bool cuda_graphs = Options().cuda_graphs;
+  bool own_kernels = Options().own_kernels;
+  Link link = Options().link;
+  Layout layout = Options().layout;
   std::optional<std::int64_t> memory_limit{};
   std::optional<int> replicas{};
   bool auto_replicas = false;
   std::optional<double> timeout{};
   bool alone = false;
 
-  /// Empty: by the targets.
+  /// Empty: cross-entropy for classes, and the mean squared error for real targets.
   std::string loss{};
   double label_smoothing = 0;
   std::string optimizer = "adam";
-  double lr = 0.001;
+  double lr = Adam().lr;
   std::optional<double> momentum{};
   std::optional<double> weight_decay{};
   std::optional<double> clip_norm{};
@@ -94,7 +102,7 @@ struct Config {
   std::int64_t warmup_steps = 0;
   std::int64_t epochs = 1;
   std::optional<std::int64_t> steps{};
-  std::string on_nonfinite = "stop";
+  OnNonFinite on_nonfinite = Options().on_nonfinite;
 
   std::optional<std::int64_t> eval_every{};
   std::optional<std::int64_t> log_every{};
@@ -109,8 +117,8 @@ struct Config {
   std::filesystem::path config_file{};
 
   // For the programs that time a model on random input.
-  std::int64_t resolution = 32;
-  std::int64_t outputs = 10;
+  std::int64_t resolution = models::Shape().width;
+  std::int64_t outputs = models::Shape().classes;
   std::vector<std::int64_t> input_shape{};
   std::optional<std::int64_t> depth{};
   std::optional<std::int64_t> pool_every{};
@@ -122,13 +130,17 @@ struct Config {
   std::optional<double> link_latency{};
   std::optional<int> device_count{};
 
-  /// No flag: the baseline of a comparison has only rank 0.
+  /// Not a flag. It marks a comparison's sequential run, which uses only rank 0.
   bool is_baseline = false;
   /// The flags that were given, such as "--batch-size".
   std::set<std::string> given{};
 
   /// The schedule of a single run.
   [[nodiscard]] const std::string& schedule() const { return schedules.front(); }
+  /// The side that the programs with data resize images to, if `--resolution` is given.
+  [[nodiscard]] std::optional<std::int64_t> resize_to() const {
+    return given.contains("--resolution") ? std::optional(resolution) : std::nullopt;
+  }
   /// Whether millrace-compare has several seeds or numbers of stages.
   [[nodiscard]] bool is_study() const { return seeds.size() > 1 || stage_counts.size() > 1; }
 };
@@ -146,12 +158,12 @@ inline bool is_schedule(std::string_view name) {
   return std::ranges::count(schedule_names(), name) > 0;
 }
 
-/// Whether it gives what gradient accumulation on the uncut model gives.
+/// Whether the schedule is synchronous: its result equals gradient accumulation on the uncut model.
 inline bool is_exact(std::string_view schedule) {
   return schedule == "auto" || find_schedule(schedule).exact;
 }
 
-/// Whether it takes micro-batches and clipping.
+/// Whether the schedule supports micro-batches and gradient clipping.
 inline bool accumulates(std::string_view schedule) {
   return schedule == "auto" || find_schedule(schedule).accumulates;
 }

@@ -17,7 +17,7 @@ struct Setting {
   std::string place{};
 };
 
-/// Each way to write a flag, with its usual name.
+/// Maps each name of a flag, such as "--max-epochs", to its usual name.
 using FlagNames = std::map<std::string, std::string>;
 
 /// Throws InvalidArgument, naming the line. For an unknown key it names the nearest known one.

@@ -9,18 +9,18 @@
 
 namespace millrace::experiments {
 
-// All text for people goes through here, from one thread at a time. A stream that nobody reads is
-// no error: the run's files matter more.
+// All text for the user is printed here, from one thread at a time. Write errors, such as a closed
+// pipe, are ignored, because the run's files matter more.
 
-/// Lines on standard output.
+/// Prints to standard output.
 void print_result(std::string_view text);
-/// Lines on standard error.
+/// Prints to standard error.
 void print_notice(std::string_view text);
 void print_warning(std::string_view text);
 
 /// The width of standard error, if it is a terminal that can redraw a line.
 std::optional<std::size_t> terminal_columns();
-/// A line on that terminal which the next text replaces.
+/// Shows a line on that terminal until the next output replaces it.
 void print_transient(std::string_view line);
 
 struct Progress {
@@ -31,11 +31,11 @@ struct Progress {
   std::optional<double> loss{};
 };
 
-/// As "0:07", "12:30" or "1:02:03".
+/// Gives a text such as "0:07", "12:30" or "1:02:03".
 std::string format_duration(double seconds);
-/// For a log.
+/// The progress as one line of a log.
 std::string progress_line(const std::string& label, const Progress& progress);
-/// For a terminal: narrower than `columns`, with a bar if there is room for one.
+/// The progress for a terminal: narrower than `columns`, with a bar if there is room for one.
 std::string progress_bar(const std::string& label, const Progress& progress, std::size_t columns);
 
 /// Shows progress on standard error, as often as suits a terminal or a log.
@@ -51,7 +51,7 @@ class ProgressDisplay {
   double shown_at_ = 0;
 };
 
-/// The same for planning.
+/// Shows the planner's progress in the same way.
 class PlanningDisplay {
  public:
   void operator()(const std::string& progress);
@@ -60,7 +60,7 @@ class PlanningDisplay {
   std::optional<std::chrono::steady_clock::time_point> shown_at_;
 };
 
-/// The same for downloads, at every tenth of a file where there is no terminal.
+/// Shows a download's progress: each megabyte on a terminal, and each tenth of a file in a log.
 class DownloadDisplay {
  public:
   /// `total` is not positive if the server does not say.

@@ -27,7 +27,7 @@ struct Quantity {
   std::string unit{};
 };
 
-/// The number is negative if there is none.
+/// Splits a text such as "5 us". The number is negative if the text does not start with one.
 Quantity read_quantity(const std::string& text) {
   Quantity quantity;
   const char* const end = text.data() + text.size();
@@ -46,7 +46,7 @@ bool remove_suffix(std::string& text, std::string_view suffix) {
   return found;
 }
 
-/// For "", "k", "ki", "m" and so on; NaN for anything else.
+/// The factor of a unit's prefix: "", "k", "ki", "m" and so on. NaN for anything else.
 double factor_of(std::string prefix) {
   prefix = lower_case(prefix);
   if (prefix.empty()) {
@@ -73,6 +73,19 @@ std::vector<std::string> split_list(const std::string& list) {
   return items;
 }
 
+std::vector<std::string> parse_devices(const std::string& text) {
+  return text == "auto" ? std::vector<std::string>() : split_list(text);
+}
+
+bool parse_on_or_off(const std::string& text) {
+  const std::string word = lower_case(text);
+  const bool is_on = word.empty() || word == "on" || word == "true";
+  if (!is_on && word != "off" && word != "false") {
+    throw Expected("on or off");
+  }
+  return is_on;
+}
+
 int parse_count(const std::string& text, int least, int most) {
   int number = 0;
   if (!read_number(text, number) || number < least || number > most) {
@@ -89,6 +102,12 @@ std::vector<int> parse_counts(const std::string& text) {
     }
   }
   return counts;
+}
+
+std::vector<std::int64_t> parse_shape(std::string text) {
+  std::ranges::replace(text, 'x', ',');
+  const std::vector<int> sizes = parse_counts(text);
+  return {sizes.begin(), sizes.end()};
 }
 
 std::vector<int> parse_balance(const std::string& text) {
@@ -117,6 +136,22 @@ std::vector<double> parse_reals(const std::string& text) {
     }
   }
   return numbers;
+}
+
+std::vector<double> parse_deviations(const std::string& text) {
+  std::vector<double> deviations = parse_reals(text);
+  if (std::ranges::min(deviations) <= 0) {
+    throw Expected("numbers above 0, such as 0.229,0.224,0.225");
+  }
+  return deviations;
+}
+
+double parse_smoothing(const std::string& text) {
+  const double share = parse_real(text);
+  if (share >= 1) {
+    throw Expected("a number of 0 or more and below 1, such as 0.1");
+  }
+  return share;
 }
 
 double parse_share(const std::string& text) {
@@ -176,6 +211,14 @@ double parse_duration(const std::string& text) {
     }
   }
   throw Expected("a time such as 5us, 0.2ms or 2s, up to 1e6 seconds");
+}
+
+double parse_timeout(const std::string& text) {
+  const double seconds = parse_duration(text);
+  if (seconds < 1) {
+    throw Expected("at least 1 second");
+  }
+  return seconds;
 }
 
 }  // namespace millrace::experiments

@@ -7,7 +7,7 @@ namespace millrace::experiments {
 /// once.
 void configure_process();
 
-/// From now on there is work to save, so the first of those signals only sets `stop_signal`.
+/// Makes the first of those signals only set `stop_signal`, so that the program can save its work.
 void defer_signals();
 
 /// The signal that has asked the program to stop, or 0.

@@ -17,7 +17,7 @@ struct LaidOutColumn {
   Table::Alignment alignment;
   std::size_t width = std::ranges::max(cells, {}, &std::string::size).size();
 
-  /// With the heading's words on a line each, but the other cells whole.
+  /// The column's width if its heading is wrapped at every space and no other cell is wrapped.
   [[nodiscard]] std::size_t width_of_contents() const {
     std::size_t least = 0;
     for (const auto word : std::views::split(cells.front(), ' ')) {

@@ -8,14 +8,14 @@
 
 namespace millrace::experiments {
 
-/// Of a terminal, for help and tables.
+/// The width that the help and the tables must fit.
 inline constexpr std::size_t kColumns = 80;
 
-/// Lines of at most `width`, broken after spaces or commas where there are any.
+/// Breaks text into lines of at most `width` characters, after spaces or commas where it can.
 std::vector<std::string> wrapped(std::string_view text, std::size_t width);
 
-/// Columns of text. To fit a terminal, headings take several lines, and then the left-aligned
-/// cells.
+/// A table of text. If it is too wide for a terminal, it wraps the headings first, and then the
+/// left-aligned cells.
 class Table {
  public:
   enum Alignment : std::uint8_t { right, left };

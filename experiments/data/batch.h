@@ -16,7 +16,7 @@ namespace millrace::experiments {
 
 inline constexpr std::int64_t kCropPadding = 4;
 
-/// Which pixels of an image, surrounded by black, make the augmented one.
+/// A random crop and flip of an image that is padded with black.
 struct Crop {
   /// Each from -kCropPadding to kCropPadding.
   std::int64_t down = 0;
@@ -30,7 +30,7 @@ struct Crop {
   }
 };
 
-/// A sample's crop depends on nothing else, such as its batch.
+/// Draws a crop for each sample. It depends only on the seed, the epoch and the sample's index.
 inline std::vector<Crop> draw_crops(std::uint64_t seed, std::int64_t epoch,
                                     std::span<const std::int64_t> samples) {
   // The streams from 0 up belong to the shuffle.
@@ -67,7 +67,7 @@ std::optional<Normalization> normalization_from(const Metadata& metadata, std::i
 
 /// How samples become a model's input.
 struct Preprocessing {
-  /// Without one, pixels are only divided by white.
+  /// Without a normalisation, pixels are only scaled to the range from 0 to 1.
   std::optional<Normalization> normalization{};
   /// Float or double.
   at::ScalarType dtype = at::kFloat;
@@ -78,7 +78,8 @@ struct TensorBatch {
   at::Tensor targets{};
 };
 
-/// `crops` is empty, or has one for each sample.
+/// Collates the images with these indices into a batch. `crops` is empty, or has one crop for each
+/// sample.
 TensorBatch gather(const Images& images, std::span<const std::int64_t> samples,
                    const Preprocessing& preprocessing, std::span<const Crop> crops = {});
 

@@ -59,8 +59,7 @@ Dataset::Dataset(const Config& config, Use use, const DataExpectations& expected
       .name = config.dataset,
       .path = config.data,
       .limits = {.train = test_only ? std::nullopt : config.samples, .test = config.test_samples},
-      .resolution =
-          config.given.contains("--resolution") ? std::optional(config.resolution) : std::nullopt,
+      .resolution = config.resize_to(),
       .test_only = test_only,
       .is_final_test = tests,
       .predicts = !config.predictions.empty(),

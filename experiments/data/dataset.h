@@ -28,10 +28,10 @@ struct DataExpectations {
   std::string held_out_from{};
 };
 
-/// The samples that the flags name, be they images or other tensors.
+/// The training and test samples that the flags name: images, or any other tensors.
 class Dataset {
  public:
-  /// Downloads them first under `--download`. Throws InvalidArgument, or Error if that fails.
+  /// Loads the samples into memory. Throws InvalidArgument, or Error if `--download` fails.
   Dataset(const Config& config, Use use, const DataExpectations& expected = {});
 
   [[nodiscard]] const std::string& name() const { return images_.name; }
@@ -46,7 +46,7 @@ class Dataset {
   [[nodiscard]] bool validates() const { return images_.validates; }
   /// Whether any target is kNoLabel.
   [[nodiscard]] bool has_ignored_labels() const { return has_ignored_labels_; }
-  /// Its file's name, or else its number.
+  /// The name of a test sample's file, or else the sample's number.
   [[nodiscard]] std::string test_name(std::int64_t sample) const;
   /// The first test sample with a number that is NaN or infinite as `dtype`.
   [[nodiscard]] std::optional<std::int64_t> nonfinite_test_sample(at::ScalarType dtype) const;
@@ -54,15 +54,16 @@ class Dataset {
   /// The side of the images, if they may have been resized to it.
   [[nodiscard]] std::optional<std::int64_t> resolution() const { return resolution_; }
   [[nodiscard]] std::int64_t size(Split split) const;
-  /// Null for other tensors.
+  /// Returns null if the samples are not images.
   [[nodiscard]] const Images* images(Split split) const;
 
-  /// What to build the built-in `model` for. Throws InvalidArgument if it cannot take such data.
+  /// The sizes with which to build the built-in `model`. Throws InvalidArgument if that model
+  /// cannot take this data.
   [[nodiscard]] models::Shape shape_for(const std::string& model) const;
-  /// Of the inputs. Throws InvalidArgument if they cannot be normalised.
+  /// The inputs' number of channels. Throws InvalidArgument if they cannot be normalised.
   [[nodiscard]] std::int64_t channels() const;
   [[nodiscard]] Normalization measure_normalization() const;
-  /// Of all samples, to tell whether a run goes on with the same ones.
+  /// A checksum of all samples, with which `--resume` notices other data.
   [[nodiscard]] std::uint32_t checksum() const;
 
   [[nodiscard]] TensorBatch gather(Split split, std::span<const std::int64_t> samples,
@@ -75,7 +76,7 @@ class Dataset {
     return split == Split::train ? tensors_.train : tensors_.test;
   }
 
-  /// For other tensors, it has all but the images.
+  /// If the samples are not images, this still holds the name, the classes and the notes.
   ImageDataset images_;
   TensorData tensors_;
   std::optional<std::int64_t> resolution_;

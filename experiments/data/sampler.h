@@ -20,13 +20,13 @@ struct Step {
   bool ends_epoch = false;
   /// New samples so far, including this step's.
   std::int64_t samples_seen = 0;
-  /// In a window: the places of the samples that no earlier step has had, in any epoch.
+  /// In a window, the range of rows with samples that no earlier step has had, in any epoch.
   std::int64_t first_fresh = 0;
   std::int64_t fresh = 0;
 };
 
-/// An endless sequence of training steps. A step depends only on the options and its number, so a
-/// sampler can be entered anywhere.
+/// Chooses the samples of each training step. They depend only on the options and the step's
+/// number, so a resumed run can start at any step.
 class Sampler {
  public:
   struct Options {
@@ -61,7 +61,7 @@ class Sampler {
     std::int64_t epoch = -1;
     std::vector<std::int64_t> samples{};
   };
-  /// By the parity of the epoch, because a window can straddle two.
+  /// The shuffled orders of an even and an odd epoch, because a window can straddle two epochs.
   std::array<Order, 2> orders_{};
 };
 

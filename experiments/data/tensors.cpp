@@ -55,7 +55,7 @@ at::Tensor as_targets(at::Tensor targets, const fs::path& path, const std::strin
 }
 
 /// Its targets are undefined if the file has none.
-TensorBatch read_examples(const fs::path& path, const std::string& loss) {
+TensorBatch read_samples(const fs::path& path, const std::string& loss) {
   auto tensors = read_safetensors(path).tensors;
   if (!tensors.contains("inputs")) {
     refuse_tensors(path, "it has no tensor 'inputs'; it needs 'inputs' and 'targets'");
@@ -221,7 +221,7 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
   }
   // Even a test needs the training file if there is one, since it may have more classes.
   if (train) {
-    data.train = with_labels(read_examples(*train, loss), *train);
+    data.train = with_labels(read_samples(*train, loss), *train);
   }
   for (const fs::path& file : tests) {
     if (data.test.inputs.defined()) {
@@ -231,7 +231,7 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
                                              data.test_file.string(), file.string())
                                : fmt::format("testing on {}; {} is not used",
                                              data.test_file.string(), file.string()));
-    } else if (TensorBatch test = read_examples(file, loss);
+    } else if (TensorBatch test = read_samples(file, loss);
                has_labels(test) || request.predicts || !train || file == request.path) {
       data.test = request.predicts ? test : with_labels(test, file);
       data.test_file = file;

@@ -10,7 +10,8 @@ namespace millrace::experiments {
 struct TensorData {
   TensorBatch train{};
   TensorBatch test{};
-  /// 0 for values to predict. Otherwise real targets are the classes' probabilities.
+  /// The number of classes, or 0 for regression. With classes, real targets are their
+  /// probabilities.
   std::int64_t classes = 0;
   /// The file of the test samples, and where they are in it.
   std::filesystem::path test_file{};
@@ -27,7 +28,7 @@ bool holds_tensors(const std::filesystem::path& path);
 /// wrong with it.
 TensorData read_tensors(const DataRequest& request, const std::string& loss = {});
 
-/// Along dimension 1.
+/// Takes dimension 1 as the channels.
 Normalization measure_normalization(const at::Tensor& inputs);
 
 TensorBatch gather(const TensorBatch& all, std::span<const std::int64_t> samples,

@@ -8,7 +8,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/programs/program.h"
 #include "experiments/programs/timing/balance_report.h"
-#include "experiments/results/report_files.h"
+#include "experiments/results/report/report.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/engine/microbatch.h"
@@ -17,9 +17,39 @@
 namespace millrace::experiments {
 namespace {
 
+BalanceFigures figures_for_report(const Config& config, const BalanceStudy& study) {
+  const Planning& planning = study.planning;
+  BalanceFigures figures{.run = {.config = config,
+                                 .plan = planning.plan,
+                                 .schedule = planning.options.schedule,
+                                 .microbatches = planning.candidate.microbatches},
+                         .model = planning.profile.model,
+                         .batch_size = planning.candidate.batch_size,
+                         .step = {planning.estimate.step_seconds, measured_step(study.ours())},
+                         .bottleneck = study.bottleneck(),
+                         .idle_share = study.idle_share()};
+  for (int stage = 0; stage < planning.plan.stages(); ++stage) {
+    const CostEstimate::Stage& predicted = planning.estimate.stages[stage];
+    figures.stages.push_back({.seconds = {predicted.seconds, study.measured_seconds(stage)},
+                              .bytes = {predicted.bytes, measured_bytes(study, stage)}});
+  }
+  for (const BalanceStudy::Entry& entry : study.entries) {
+    figures.cuts.push_back({.name = entry.strategy,
+                            .balance = entry.balance,
+                            .fits = entry.estimate.fits,
+                            .seconds = {entry.estimate.step_seconds, measured_step(entry)},
+                            .slowdown = study.slowdown(entry)});
+  }
+  return figures;
+}
+
 void finish(const Config& config, const BalanceStudy& study, const std::filesystem::path& folder) {
+  BalanceFigures figures = figures_for_report(config, study);
+  if (const std::optional<CutTimings>& timing = study.ours().measured; timing) {
+    write_timeline(folder, timing->trace, figures.run);
+  }
   io::write_atomically(folder / kSummaryFile, to_json(config, study));
-  write_report(folder);
+  write_report(folder, render_report(figures));
   print_result("\n" + balance_tables(study));
 }
 
@@ -51,10 +81,6 @@ void measure(const Config& config, RunFolder& out) {
   BenchmarkOptions rules{.keeps_trace = true};
   rules.seconds_a_turn = config.seconds / rules.turns;
   measure_study(workload, rules, study);
-  if (const std::optional<CutTimings>& timing = study.ours().measured; timing) {
-    write_timeline(folder, timing->trace,
-                   timeline_events(planning.plan, planning.candidate.microbatches), config.trace);
-  }
   finish(config, study, folder);
 }
 

@@ -7,10 +7,12 @@
 
 #include <algorithm>
 #include <cmath>
+#include <iomanip>
+#include <sstream>
 
 #include "experiments/cli/console.h"
+#include "experiments/cli/flags.h"
 #include "experiments/cli/process.h"
-#include "experiments/programs/predictions.h"
 #include "experiments/programs/program.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/results/summary.h"
@@ -26,6 +28,76 @@
 
 namespace millrace::experiments {
 namespace {
+
+constexpr std::string_view kPredictionsHeader = "name,class,probability\n";
+
+/// Throws InvalidArgument if `--predictions` cannot be written. An existing file is replaced only
+/// under `--overwrite`, and only if it holds predictions.
+void require_room_for_predictions(const Config& config) {
+  const std::filesystem::path& path = config.predictions;
+  std::error_code ignored;
+  if (std::filesystem::exists(std::filesystem::symlink_status(path, ignored))) {
+    const bool is_ours = file_starts_with(path, kPredictionsHeader);
+    if (!is_ours || !config.overwrite) {
+      throw InvalidArgument(fmt::format("--predictions {} is there already; give another file{}",
+                                        path.string(), is_ours ? ", or --overwrite" : ""));
+    }
+  }
+  if (!path.has_filename() || is_run_file_name(path.filename().string())) {
+    throw InvalidArgument(
+        fmt::format("--predictions cannot be {}; give a file of its own, such as predictions.csv",
+                    path.string()));
+  }
+  require_writable(std::filesystem::absolute(path).parent_path(), "--predictions");
+}
+
+/// Quotes a cell where CSV needs that. An apostrophe keeps a spreadsheet from running a formula.
+std::string csv_text(std::string text) {
+  const std::size_t first = text.find_first_not_of(' ');
+  if (first != std::string::npos && text.find_first_of("=+-@\t\r\n", first) == first) {
+    text.insert(0, "'");
+  }
+  // Some spreadsheets split at semicolons and tabs too.
+  if (text.find_first_of(",;\"\t\r\n") == std::string::npos) {
+    return text;
+  }
+  std::ostringstream quoted;
+  quoted << std::quoted(text, '"', '"');
+  return quoted.str();
+}
+
+/// The CSV file of `--predictions`.
+class Predictions {
+ public:
+  explicit Predictions(const Dataset& data) : data_(data) {}
+
+  /// Takes the scores [N, classes] of the next test samples.
+  void add(const at::Tensor& logits) {
+    const auto [highest, classes] = logits.to(at::kDouble).softmax(1).max(1);
+    const std::vector<std::string>& names = data_.class_names();
+    for (std::int64_t row = 0; row < logits.size(0); ++row) {
+      const auto label = classes[row].item<std::int64_t>();
+      const auto probability = highest[row].item<double>();
+      are_finite_ = are_finite_ && std::isfinite(probability);
+      text_ += fmt::format(
+          "{},{},{:.6g}\n", csv_text(data_.test_name(samples_++)),
+          label < std::ssize(names) ? csv_text(names[label]) : fmt::to_string(label), probability);
+    }
+  }
+
+  void write(const std::filesystem::path& path) const {
+    io::create_folder(std::filesystem::absolute(path).parent_path());
+    io::write_atomically(path, text_);
+  }
+
+  [[nodiscard]] bool are_finite() const { return are_finite_; }
+
+ private:
+  const Dataset& data_;
+  std::string text_{kPredictionsHeader};
+  std::int64_t samples_ = 0;
+  bool are_finite_ = true;
+};
 
 /// Fills in what the weights' file says about them.
 Config completed(Config config) {
@@ -122,7 +194,7 @@ bool run_eval(const Config& flags) {
   }
   const std::int64_t samples = task.data().size(Split::test);
 
-  Json json = start_summary(name_of(is_finite ? Status::completed : Status::diverged));
+  Json json = start_summary(is_finite ? Status::completed : Status::diverged);
   json["model"] = config.model;
   json["dataset"] = task.data().name();
   json["synthetic"] = task.data().synthetic();
@@ -131,9 +203,9 @@ bool run_eval(const Config& flags) {
   json["balance"] = plan.balance;
   json["devices"] = pipeline.plan().devices;
   json["test_samples"] = samples;
-  json["test_accuracy"] = score ? or_null(score->accuracy) : Json();
+  json["test_accuracy"] = score ? write_fields(score->accuracy) : Json();
   json["test_loss"] = score ? Json(score->loss) : Json();
-  json["options"] = training_flags_json(flags);
+  json["options"] = flags_json(Program::eval, flags);
   io::write_atomically(folder / kSummaryFile, dump_json(json));
   if (score) {
     print_result(fmt::format("\n{} on {}: test {}, on {}", config.model, task.data().title(),

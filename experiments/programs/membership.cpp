@@ -3,13 +3,12 @@
 #include <fmt/format.h>
 #include <unistd.h>
 
-#include <algorithm>
 #include <csignal>
 #include <cstdlib>
 
 #include "experiments/cli/console.h"
+#include "experiments/cli/flags.h"
 #include "experiments/cli/process.h"
-#include "experiments/results/summary.h"
 #include "experiments/training/network.h"
 #include "runtime/comm/agreement.h"
 #include "runtime/util/errors.h"
@@ -19,25 +18,15 @@ namespace millrace::experiments {
 namespace {
 
 Json flags_to_agree_on(Program program, const Config& config) {
-  Json flags = is_timing(program) ? timing_flags_json(config) : training_flags_json(config);
-  flags["schedule"] = config.schedules;
-  // Only rank 0 opens these, and each host may have its own place for them.
-  for (const char* path : {"data", "out", "config"}) {
-    flags.erase(path);
-  }
+  Json flags{{"the program", name_of(program)}};
+  flags.update(shared_flags(program, config));
   if (!is_built_in(config.model) && std::filesystem::is_regular_file(config.model)) {
-    flags["model"] = fmt::format("a file with the checksum {:08x}", io::checksum_of(config.model));
+    flags["--model"] =
+        fmt::format("a file with the checksum {:08x}", io::checksum_of(config.model));
   } else if (!is_built_in(config.model)) {
-    flags["model"] = fmt::format("{}, which is no file", config.model);
+    flags["--model"] = fmt::format("{}, which is no file", config.model);
   }
-
-  Json terms{{"the program", name_of(program)}};
-  for (const auto& [key, value] : flags.items()) {
-    std::string flag = "--" + key;
-    std::ranges::replace(flag, '_', '-');
-    terms[flag] = value.is_array() && value.size() == 1 ? value.front() : value;
-  }
-  return terms;
+  return flags;
 }
 
 }  // namespace

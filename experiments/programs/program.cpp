@@ -4,6 +4,7 @@
 
 #include <fmt/format.h>
 
+#include "experiments/cli/command_line.h"
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
 #include "experiments/programs/membership.h"

@@ -2,16 +2,16 @@
 
 #include <span>
 
-#include "experiments/cli/command_line.h"
 #include "experiments/cli/config.h"
 
 namespace millrace::experiments {
 
-/// The frame of each `main`: sets up the process, parses the flags, runs `body`, and turns the
-/// outcome into an exit status and at most one error message. `body` says whether all went well.
+/// The common part of each `main`. It sets up the process, parses the flags, runs `body`, and turns
+/// the outcome into an exit status and at most one error message. `body` returns whether all went
+/// well.
 int run_program(Program program, std::span<char* const> argv, bool (*body)(const Config&));
 
-// What each program does with its flags; see `run_program`.
+// The programs' bodies.
 
 bool run_train(const Config& config);
 bool run_compare(const Config& config);

@@ -7,6 +7,7 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
+#include "experiments/cli/flags.h"
 #include "experiments/cli/table.h"
 #include "experiments/programs/program.h"
 #include "experiments/programs/timing/throughput.h"
@@ -33,7 +34,7 @@ struct Run {
   double contention = 0;
 };
 
-/// All of them first, so that none is refused after another has run.
+/// Plans all runs first, so that none is refused after another has been timed.
 std::vector<Run> plan_runs(const Config& config, const Workload& workload) {
   std::vector<int> counts = config.stage_counts;
   if (counts.empty()) {
@@ -61,7 +62,7 @@ void report(const Config& config, const std::vector<Run>& runs,
             const std::filesystem::path& folder) {
   Table table({{"stages"}, {"samples/s"}, {"speed-up"}, {"median latency"}, {"99th percentile"}});
   std::string csv = "stages,samples_per_second,speed_up,latency_median_ms,latency_p99_ms\n";
-  Json json = start_summary("completed");
+  Json json = start_summary(Status::completed);
   json["model"] = config.model;
   json["mode"] = config.mode;
   std::string footnote;
@@ -91,7 +92,7 @@ void report(const Config& config, const std::vector<Run>& runs,
                             {"cuda_graphs", graphed},
                             {"plan", Json::parse(to_json(plan))}});
   }
-  json["options"] = timing_flags_json(config);
+  json["options"] = flags_json(Program::speedup, config);
   io::write_atomically(folder / kSpeedupFile, csv);
   io::write_atomically(folder / kSummaryFile, dump_json(json));
   print_result("\n" + table.text() + footnote);

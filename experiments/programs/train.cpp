@@ -1,4 +1,5 @@
-// millrace-train: one training run.
+// millrace-train makes one training run. millrace-compare makes a sequential one, and one for each
+// of several schedules.
 
 #include <filesystem>
 
@@ -7,6 +8,7 @@
 #include "experiments/programs/program.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/results/terminal.h"
+#include "experiments/training/comparison.h"
 #include "experiments/training/experiment.h"
 #include "experiments/training/planning.h"
 #include "experiments/training/run.h"
@@ -25,6 +27,20 @@ bool run_train(const Config& config) {
   const Summary summary = run_job(experiment, job, folder);
   print_result("\n" + describe_summary(summary));
   return summary.status == Status::completed;
+}
+
+bool run_compare(const Config& config) {
+  RunFolder out(config, folders_of_comparison(config));
+  Experiment experiment(config);
+  ComparisonPlan planned = plan_comparison(experiment, config);
+
+  defer_signals();
+  const std::filesystem::path folder = out.claim();
+  print_result(experiment.describe() + "\nresults   " + folder.string());
+  const Comparison comparison =
+      run_comparison(std::move(experiment), config, std::move(planned), folder);
+  print_result("\n" + comparison_table(comparison));
+  return comparison.status() == Status::completed;
 }
 
 }  // namespace millrace::experiments

@@ -109,6 +109,17 @@ std::string scalar(std::string_view tag, std::optional<double> value) {
 
 }  // namespace
 
+std::optional<Score> ScoreSums::score() const {
+  if (samples == 0) {
+    return std::nullopt;
+  }
+  Score score{.loss = total_loss / static_cast<double>(samples)};
+  if (labels > 0) {
+    score.accuracy = static_cast<double>(correct) / static_cast<double>(labels);
+  }
+  return score;
+}
+
 std::optional<Metrics> first_to_reach(std::span<const Metrics> tests,
                                       std::optional<double> accuracy) {
   const auto found = std::ranges::find_if(
@@ -116,8 +127,7 @@ std::optional<Metrics> first_to_reach(std::span<const Metrics> tests,
   return found == tests.end() ? std::nullopt : std::optional(*found);
 }
 
-MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metrics> tests,
-                       std::span<const TrainRow> train_rows)
+MetricsLog::MetricsLog(const std::filesystem::path& folder, const History& history)
     : table_(folder / kMetricsFile),
       train_table_(folder / kTrainFile),
       events_(folder / event_file_name()) {
@@ -125,11 +135,11 @@ MetricsLog::MetricsLog(const std::filesystem::path& folder, std::span<const Metr
   std::string train_table = fmt::format("{}\n", kTrainHeader);
   // TensorBoard takes a step that goes back for a restart, and drops what came after it.
   std::multimap<std::int64_t, std::string> records;
-  for (const TrainRow& row : train_rows) {
+  for (const TrainRow& row : history.train_rows) {
     train_table += row_of(row);
     records.emplace(row.step, event_records(row));
   }
-  for (const Metrics& metrics : tests) {
+  for (const Metrics& metrics : history.tests) {
     table += row_of(metrics);
     records.emplace(metrics.step, event_records(metrics));
   }

@@ -12,6 +12,7 @@
 #include <array>
 #include <cerrno>
 #include <ctime>
+#include <span>
 #include <system_error>
 #include <vector>
 
@@ -26,6 +27,10 @@ namespace {
 
 namespace fs = std::filesystem;
 
+bool is_readable_file(const fs::path& file) {
+  return ::access(file.c_str(), R_OK) == 0 && fs::is_regular_file(file);
+}
+
 bool is_still_named(int descriptor, const std::filesystem::path& file) {
   struct stat held = {};
   struct stat named = {};
@@ -33,7 +38,7 @@ bool is_still_named(int descriptor, const std::filesystem::path& file) {
          held.st_ino == named.st_ino;
 }
 
-/// Empty unless one of the programs wrote it.
+/// The summary.json of an earlier run. It is an empty object unless a millrace program wrote it.
 Json summary_in(const fs::path& folder) {
   const fs::path file = folder / kSummaryFile;
   const Json json = fs::is_regular_file(file)
@@ -44,7 +49,7 @@ Json summary_in(const fs::path& folder) {
   return is_ours ? json : Json::object();
 }
 
-/// A power cut may leave an empty file.
+/// Whether another program wrote the file. An empty file may be ours, left by a power cut.
 bool is_foreign(const fs::path& file) {
   if (fs::is_regular_file(file) && fs::is_empty(file)) {
     return false;
@@ -74,16 +79,16 @@ std::vector<fs::path> paths_in(const fs::path& out, std::span<const std::string>
   return paths;
 }
 
-/// Only the earlier summary can tell these from the user's own folders of the same names.
+/// The folders that an earlier comparison's summary lists. Nothing else tells them from the user's
+/// own folders of the same names.
 std::vector<fs::path> folders_of_earlier_comparison(const fs::path& out) {
-  if (::access((out / kSummaryFile).c_str(), R_OK) != 0 ||
-      !fs::is_regular_file(out / kSummaryFile)) {
+  if (!is_readable_file(out / kSummaryFile)) {
     return {};
   }
   return paths_in(out, compared_folders(io::read_file(out / kSummaryFile)));
 }
 
-/// `out` comes last.
+/// The folders of the earlier runs and of the new ones, and then `out` itself.
 std::vector<fs::path> run_folders(const fs::path& out, std::span<const std::string> subfolders) {
   std::vector<fs::path> folders = folders_of_earlier_comparison(out);
   const std::vector<fs::path> wanted = paths_in(out, subfolders);
@@ -106,7 +111,7 @@ std::vector<fs::path> files_of_varying_name(const fs::path& folder) {
   return files;
 }
 
-/// Many a data set has a file of that name.
+/// Whether train.csv is another program's. Many data sets have a file of that name.
 bool has_foreign_train_file(const fs::path& folder) {
   return fs::exists(fs::symlink_status(folder / kTrainFile)) &&
          !file_starts_with(folder / kTrainFile, kTrainHeader);
@@ -139,7 +144,33 @@ void remove_if_empty(const fs::path& folder) {
   }
 }
 
-/// `--resume` starts afresh where there is no checkpoint, but never at the cost of a result.
+/// Names what resuming would destroy among `files`, which are the results in `folder`. `is_a_run`
+/// is false for a comparison's own folder, which has no checkpoint.
+std::optional<std::string> obstacle_to_resuming(const fs::path& folder,
+                                                std::span<const fs::path> files, bool is_a_run) {
+  const auto name = [&](const fs::path& file) { return file.lexically_relative(folder).string(); };
+  if (const auto foreign = std::ranges::find_if(files, is_foreign); foreign != files.end()) {
+    return fmt::format("a {} that is not from millrace", name(*foreign));
+  }
+  if (!is_a_run || holds_checkpoint(folder)) {
+    return std::nullopt;
+  }
+  // A run that was killed before its first checkpoint was whole has lost nothing.
+  Json summary = summary_in(folder);
+  const bool never_saved = summary["checkpoint_saved"] == false;
+  for (const fs::path& file : files) {
+    if (generation_of(file) > (never_saved ? 1 : 0)) {
+      return fmt::format("{} without its checkpoint.json", name(file));
+    }
+    if (!never_saved || file.filename() == kWeightsFile) {
+      return fmt::format("{} but no checkpoint", name(file));
+    }
+  }
+  return std::nullopt;
+}
+
+/// `--resume` starts afresh where there is no checkpoint. This refuses if that would destroy
+/// results.
 void check_resumable(const Config& config, std::span<const std::string> subfolders) {
   const auto refuse_other = [&](std::string_view what) {
     throw InvalidArgument(fmt::format(
@@ -149,10 +180,7 @@ void check_resumable(const Config& config, std::span<const std::string> subfolde
   const fs::path& out = config.out;
   const std::vector<fs::path> compared = folders_of_earlier_comparison(out);
   const std::vector<fs::path> wanted = paths_in(out, subfolders);
-  const bool holds_comparison =
-      !compared.empty() || std::ranges::any_of(wanted, [](const fs::path& folder) {
-        return has_checkpoint(folder / kCheckpointFolder);
-      });
+  const bool holds_comparison = !compared.empty() || std::ranges::any_of(wanted, holds_checkpoint);
   if (subfolders.empty() ? holds_comparison : !holds_comparison && !earlier_files(out).empty()) {
     refuse_other("the results of another program");
   }
@@ -231,27 +259,11 @@ bool file_starts_with(const fs::path& file, std::string_view start) {
          io::InputFile(file).read(start.size()) == start;
 }
 
-std::optional<std::string> obstacle_to_resuming(const fs::path& folder,
-                                                std::span<const fs::path> files, bool is_a_run) {
-  const auto name = [&](const fs::path& file) { return file.lexically_relative(folder).string(); };
-  if (const auto foreign = std::ranges::find_if(files, is_foreign); foreign != files.end()) {
-    return fmt::format("a {} that is not from millrace", name(*foreign));
-  }
-  if (!is_a_run || has_checkpoint(folder / kCheckpointFolder)) {
-    return std::nullopt;
-  }
-  // A run that was killed before its first checkpoint was whole has lost nothing.
-  Json summary = summary_in(folder);
-  const bool never_saved = summary["checkpoint_saved"] == false;
-  for (const fs::path& file : files) {
-    if (generation_of(file) > (never_saved ? 1 : 0)) {
-      return fmt::format("{} without its checkpoint.json", name(file));
-    }
-    if (!never_saved || file.filename() == kWeightsFile) {
-      return fmt::format("{} but no checkpoint", name(file));
-    }
-  }
-  return std::nullopt;
+bool holds_checkpoint(const fs::path& folder) { return has_checkpoint(folder / kCheckpointFolder); }
+
+std::string earlier_timeline(const fs::path& folder) {
+  const fs::path file = folder / kTimelineFile;
+  return is_readable_file(file) ? io::read_file(file) : "";
 }
 
 bool holds_completed_run(const fs::path& folder, std::int64_t steps) {
@@ -354,7 +366,7 @@ void RunFolder::check() {
         throw InvalidArgument(fmt::format(
             "{} holds an earlier run ({}); give another --out, {}or --overwrite to replace it",
             out.string(), file.lexically_relative(out).string(),
-            has_checkpoint(folder / kCheckpointFolder) ? "--resume to go on with it, " : ""));
+            holds_checkpoint(folder) ? "--resume to go on with it, " : ""));
       }
     }
   }
@@ -372,7 +384,7 @@ void require_room_for_training(const fs::path& folder) {
 
 void require_no_training_in(const fs::path& out) {
   for (const fs::path& folder : out.empty() ? std::vector<fs::path>() : run_folders(out, {})) {
-    if (has_checkpoint(folder / kCheckpointFolder)) {
+    if (holds_checkpoint(folder)) {
       refuse(out, "it holds a training run, which only another training may replace");
     }
   }

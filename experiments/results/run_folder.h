@@ -4,7 +4,6 @@
 #include <filesystem>
 #include <map>
 #include <optional>
-#include <span>
 #include <string>
 #include <string_view>
 #include <vector>
@@ -13,7 +12,7 @@
 
 namespace millrace::experiments {
 
-/// Keeps other runs out of a folder. The kernel ends it with the process, however that dies.
+/// Keeps other runs out of a folder. The kernel releases the lock however the process ends.
 class FolderLock {
  public:
   /// Throws InvalidArgument if another run has the folder.
@@ -23,25 +22,10 @@ class FolderLock {
   FolderLock& operator=(const FolderLock&) = delete;
 
  private:
-  /// A file, because NFS does not share locks on folders between hosts.
+  /// The lock is on a file, because NFS does not share locks on folders between hosts.
   std::filesystem::path file_;
   int descriptor_ = -1;
 };
-
-// What `--resume` finds in a folder, by the files' content.
-
-bool file_starts_with(const std::filesystem::path& file, std::string_view start);
-
-/// A phrase for what resuming would destroy among `files`, which are those in `folder` that have a
-/// run's names. A comparison's own folder is not a run's.
-std::optional<std::string> obstacle_to_resuming(const std::filesystem::path& folder,
-                                                std::span<const std::filesystem::path> files,
-                                                bool is_a_run);
-
-/// With all the files that it ended with.
-bool holds_completed_run(const std::filesystem::path& folder, std::int64_t steps);
-bool holds_completed_comparison(const std::filesystem::path& folder,
-                                const std::vector<std::string>& runs);
 
 inline constexpr std::string_view kSummaryFile = "summary.json";
 inline constexpr std::string_view kMetricsFile = "metrics.csv";
@@ -54,25 +38,38 @@ inline constexpr std::string_view kWeightsFile = "model.safetensors";
 inline constexpr std::string_view kTimelineFile = "timeline.json";
 inline constexpr std::string_view kReportFile = "report.html";
 inline constexpr std::string_view kCheckpointFolder = "checkpoint";
-/// In that folder.
+/// Lies in the checkpoint's folder.
 inline constexpr std::string_view kRowsFile = "rows.jsonl";
 
 bool is_run_file_name(std::string_view name);
+bool file_starts_with(const std::filesystem::path& file, std::string_view start);
 
-/// Throws InvalidArgument, with advice on `flag`, unless `folder` is a writable folder or lies
-/// under one in which it can be made.
+// What an earlier run has left in a folder.
+
+/// A damaged checkpoint counts too.
+bool holds_checkpoint(const std::filesystem::path& folder);
+/// Whether a run has completed that many steps, and all its files are still there.
+bool holds_completed_run(const std::filesystem::path& folder, std::int64_t steps);
+/// Whether a comparison has completed exactly the runs with those folder names.
+bool holds_completed_comparison(const std::filesystem::path& folder,
+                                const std::vector<std::string>& runs);
+/// The text of timeline.json, or an empty one if it cannot be read.
+std::string earlier_timeline(const std::filesystem::path& folder);
+
+/// Throws InvalidArgument unless `folder` is writable or can be created. The message names `flag`.
 void require_writable(const std::filesystem::path& folder, std::string_view flag = "--out");
 
-/// A program's `--out`, which no other run can write to while this lives. Throws InvalidArgument.
+/// A program's `--out` folder, locked against other runs while this object lives. Throws
+/// InvalidArgument.
 class RunFolder {
  public:
-  /// Refuses one that cannot be a folder, or holds an earlier run without `--overwrite` or
-  /// `--resume`. `subfolders` are those in which this program will put runs. Changes nothing.
+  /// Checks the folder and changes nothing. It refuses an earlier run's files without `--overwrite`
+  /// or `--resume`. `subfolders` are the folders in which this program will put runs.
   explicit RunFolder(const Config& config, std::vector<std::string> subfolders = {});
 
-  /// Creates it, or a new folder under runs/, and removes the files of an earlier run, unless that
-  /// is resumed. The `--init`, `--plan` and `--profile` files stay until new ones replace them.
-  /// A new folder is named after `model`, where a file has named one in place of `--model`.
+  /// Creates `--out`, or else a new folder under runs/ that is named after `model` or `--model`. It
+  /// removes an earlier run's files, unless that run is resumed. The files of `--init`, `--plan`
+  /// and `--profile` stay until new ones replace them.
   std::filesystem::path claim(const std::string& model = {});
 
  private:
@@ -88,8 +85,8 @@ class RunFolder {
 /// Throws InvalidArgument if a training in `folder` would replace a file that is not a run's.
 void require_room_for_training(const std::filesystem::path& folder);
 
-/// For the programs that do not train, whose `--overwrite` may come from a training's config.
-/// Throws InvalidArgument if `out` holds a checkpoint.
+/// Throws InvalidArgument if `out` holds a checkpoint. Only millrace-train and millrace-compare may
+/// overwrite a training run; another program may have got `--overwrite` from a shared config file.
 void require_no_training_in(const std::filesystem::path& out);
 
 }  // namespace millrace::experiments

@@ -28,11 +28,12 @@ std::string outcome_of(const Summary& summary) {
   if (summary.status == Status::skipped) {
     return "skipped: too big for one device";
   }
-  return fmt::format("{} after {}", name_of(summary.status), counted(summary.steps, "step"));
+  return fmt::format("{} after {}", name_of(summary.status), counted(summary.state.steps, "step"));
 }
 
 std::string time_to_target(const Summary& run) {
-  return run.target_reached ? fmt::format("{:.1f} s", run.target_reached->seconds) : "not reached";
+  const std::optional<Metrics> reached = run.target_reached();
+  return reached ? fmt::format("{:.1f} s", reached->seconds) : "not reached";
 }
 
 std::string speed_up_of(const Summary& run, const Comparison& comparison) {
@@ -118,15 +119,15 @@ std::string describe_metrics(const std::string& label, const Metrics& metrics) {
 std::string describe_summary(const Summary& summary) {
   std::string text = fmt::format("{}: {}", context_of(summary), outcome_of(summary));
   if (const std::optional<double> rate = summary.samples_per_second()) {
-    text += fmt::format(" in {:.1f} s, {:.1f} samples/s", summary.train_seconds, *rate);
+    text += fmt::format(" in {:.1f} s, {:.1f} samples/s", summary.state.train_seconds, *rate);
   }
   if (summary.test) {
     text += fmt::format("\ntest {}, on {}", describe_score(*summary.test),
                         counted(summary.test_samples, "sample"));
   }
-  if (summary.fresh_accuracy) {
+  if (summary.fresh_accuracy()) {
     text += fmt::format("\naccuracy on each new sample, before training on it: {:.2f}%",
-                        100 * *summary.fresh_accuracy);
+                        100 * *summary.fresh_accuracy());
   }
   if (const std::optional<double> target = summary.config.target_accuracy) {
     text += fmt::format("\ntime to {:.4g}%: {}", 100 * *target, time_to_target(summary));
@@ -152,9 +153,9 @@ std::string comparison_table(const Comparison& comparison) {
     return text + study_table(comparison);
   }
   for (const Summary& run : comparison.runs) {
-    if (run.fresh_accuracy) {
+    if (run.fresh_accuracy()) {
       text += fmt::format("({} had {:.2f}% of the new samples right before training on them)\n",
-                          run.config.schedule(), 100 * *run.fresh_accuracy);
+                          run.config.schedule(), 100 * *run.fresh_accuracy());
     }
     if (run.microbatches > 1) {
       text += fmt::format("({} splits a batch in {}, which batch norm and dropout notice)\n",
@@ -167,7 +168,7 @@ std::string comparison_table(const Comparison& comparison) {
   for (const Summary& run : comparison.runs) {
     if (comparison.speed_up(run) && run.is_contended()) {
       text += fmt::format("(* contended: {} lost {:.0f}% of its CPU time to other programs)\n",
-                          run.config.schedule(), 100 * run.contention);
+                          run.config.schedule(), 100 * run.contention());
     }
   }
   text += "schedule     stages  accuracy      loss  samples/s  speed-up";

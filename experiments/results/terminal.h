@@ -1,6 +1,6 @@
 #pragma once
 
-#include <millrace/plan.h>
+#include <millrace/pipeline.h>
 
 #include <string>
 
@@ -10,7 +10,7 @@
 
 namespace millrace::experiments {
 
-// What the programs tell people. No text ends in a newline.
+// The results as text for the terminal. No text ends in a newline.
 
 /// For a table: "4", or "4 x 2" with two replicas.
 std::string stages_of(const Plan& plan);
@@ -21,7 +21,7 @@ std::string describe_metrics(const std::string& label, const Metrics& metrics);
 /// The outcome of a single run.
 std::string describe_summary(const Summary& summary);
 
-/// Prints why stages did without the graphs that they were asked to use.
+/// Prints why stages ran without CUDA graphs although `--cuda-graphs` was given.
 void report_graph_obstacles(const std::vector<StageStats>& stages);
 
 /// A row for each run, under a line that names the model and the data.

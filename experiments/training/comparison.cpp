@@ -11,14 +11,12 @@
 
 #include "experiments/cli/config.h"
 #include "experiments/cli/console.h"
-#include "experiments/results/report_files.h"
+#include "experiments/results/report/report.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
 #include "partition/measure/timed_run.h"
 #include "runtime/device/cpu_quota.h"
-#include "runtime/engine/checkpoint_store.h"
-#include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
 
@@ -29,8 +27,8 @@ namespace {
 /// resumed job keeps its number, because the last bits of the result depend on it.
 int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
   int best = usable_cpu_threads();
-  if (job.resumed && job.resumed->threads_per_stage > 0) {
-    return std::min(best, job.resumed->threads_per_stage);
+  if (job.resumed && job.resumed->state.threads_per_stage > 0) {
+    return std::min(best, job.resumed->state.threads_per_stage);
   }
   if (best == 1) {
     return best;
@@ -76,8 +74,8 @@ bool is_out_of_memory(std::string_view message) {
   return message.find("out of memory") != std::string_view::npos;
 }
 
-/// The flags of one of the `listed` runs. It loses those that are meant for another. A flag that
-/// suits none of them stays, for the library to refuse.
+/// The flags for one of the `listed` schedules, without those that only suit another of them. A
+/// flag that suits none of them stays, so that the library refuses it.
 Config config_for(const std::string& schedule, Config config,
                   const std::vector<std::string>& listed) {
   const auto is_for_others = [&](bool (*applies)(std::string_view)) {
@@ -85,7 +83,8 @@ Config config_for(const std::string& schedule, Config config,
   };
   config.schedules = {schedule};
   config.given.insert("--schedule");
-  // A checkpoint of format 1 goes on as it began, when these flags did not reach `online`.
+  // Under checkpoint format 1 these flags did not apply to `online`, so such a run goes on without
+  // them.
   const auto began_without_them = [&] {
     const std::optional<SavedRun> saved =
         config.resume ? find_saved_run(config.out / schedule) : std::nullopt;
@@ -122,10 +121,10 @@ Config baseline_config(Config config, const Plan& pipelined) {
   config.microbatches.reset();
   config.chunks.reset();
   config.recompute = false;
-  config.link = "auto";
+  config.link = Link::automatic;
   const SystemInfo system = system_info();
   if (config.threads) {
-    // Each stage has a thread however few are asked for, and the race is for the same cores.
+    // Each stage has a thread however few are asked for, so the baseline gets as many.
     config.threads = std::max(
         *config.threads, std::min(pipelined.stages() * pipelined.replicas, system.cpu_threads));
   }
@@ -135,9 +134,9 @@ Config baseline_config(Config config, const Plan& pipelined) {
   return config;
 }
 
-/// The first run of this order makes the cut. A cut that suits an asynchronous schedule suits the
-/// exact ones too. `interleaved` goes first only if the saved plan is one of its own. A run
-/// with a checkpoint has the cut already.
+/// Orders the schedules for planning; the first one decides the cut for all. A run with a
+/// checkpoint has the cut already. Asynchronous schedules come next, because their cut also suits
+/// the exact ones. `interleaved` goes first only if the saved plan has several chunks a stage.
 std::vector<std::string> planning_order(std::vector<std::string> schedules,
                                         const std::optional<Plan>& saved, const Config& config) {
   std::ranges::stable_sort(schedules, {}, [&](const std::string& schedule) {
@@ -145,8 +144,7 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
       return saved && saved->chunks > 1 ? 0 : 4;
     }
     if (config.resume &&
-        has_checkpoint(config.out / folder_of_run(config_for(schedule, config, {})) /
-                       kCheckpointFolder)) {
+        holds_checkpoint(config.out / folder_of_run(config_for(schedule, config, {})))) {
       return 0;
     }
     if (schedule == kAutoSchedule) {
@@ -168,10 +166,7 @@ TrainingJob plan_beside(const std::vector<TrainingJob>& planned, const Experimen
     return plan_run(experiment, config, experiment.saved_plan());
   }
   const TrainingJob& previous = planned.back();
-  const int chunks =
-      is_interleaved(config.schedule())
-          ? default_chunks({.schedule = "interleaved", .chunks = config.chunks.value_or(0)})
-          : 1;
+  const int chunks = is_interleaved(config.schedule()) ? chunks_per_stage(config) : 1;
   if (config.schedule() == kAutoSchedule || chunks == previous.plan.chunks) {
     Plan plan = previous.plan;
     // They were predicted for another schedule.
@@ -204,7 +199,7 @@ Summary run_baseline(const Experiment& experiment, const ComparisonPlan& planned
   return summary;
 }
 
-/// Without the baseline's.
+/// The schedules to compare, without "sequential".
 std::vector<std::string> pipelined_schedules(const Config& config) {
   std::vector<std::string> schedules = config.schedules;
   std::erase(schedules, "sequential");
@@ -220,7 +215,7 @@ std::vector<std::uint64_t> seeds_of(const Config& config) {
 }
 
 std::vector<Config> with_each_stage_count(Config config) {
-  // It then names the folders too, so that a resumed study can add other counts.
+  // A single count also goes into the folders' names, so that a resumed study can add others.
   if (config.stages && config.is_study()) {
     config.stage_counts = {*config.stages};
   }
@@ -311,13 +306,13 @@ Comparison run_comparison(Experiment experiment, const Config& config, Compariso
   Comparison comparison{.schedules = pipelined_schedules(config),
                         .folders = folders_of_comparison(config)};
   comparison.schedules.insert(comparison.schedules.begin(), "sequential");
-  // From the start, since it tells a later --overwrite which folders are ours.
-  // A comparison that has nothing left to do stays as it is, even on a full disk.
-  const bool is_finished =
-      config.resume && holds_completed_comparison(folder, comparison.folders) &&
-      (planned.baseline.finished || planned.baseline_obstacle) &&
-      std::ranges::all_of(planned.pipelined,
-                          [](const TrainingJob& job) { return job.finished.has_value(); });
+  // The summary is saved before the first run, because it tells a later --overwrite which folders
+  // are ours. A comparison with nothing left to do writes nothing, so it also ends well on a full
+  // disk.
+  const bool is_finished = config.resume &&
+                           holds_completed_comparison(folder, comparison.folders) &&
+                           (planned.baseline.is_finished || planned.baseline_obstacle) &&
+                           std::ranges::all_of(planned.pipelined, &TrainingJob::is_finished);
   const auto save = [&] {
     if (!is_finished) {
       io::write_atomically(folder / kSummaryFile, to_json(comparison));
@@ -330,6 +325,11 @@ Comparison run_comparison(Experiment experiment, const Config& config, Compariso
     if (comparison.status() != Status::stopped) {
       print_result(config.is_study() ? "\nrun       " + folder_of_run(job.config) : "");
       comparison.runs.push_back(train(folder / folder_of_run(job.config)));
+      if (config.is_study()) {
+        // Its report shows no timelines, and it may have hundreds of runs.
+        comparison.runs.back().timeline.clear();
+        comparison.runs.back().timeline.shrink_to_fit();
+      }
       save();
     }
   };
@@ -348,7 +348,7 @@ Comparison run_comparison(Experiment experiment, const Config& config, Compariso
     }
   }
   if (!is_finished) {
-    write_report(folder);
+    write_report(folder, render_report(comparison));
   }
   return comparison;
 }

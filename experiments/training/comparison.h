@@ -12,8 +12,8 @@
 
 namespace millrace::experiments {
 
-/// Within `--out`, in the order of the runs. Throws InvalidArgument if there is nothing to compare
-/// with the baseline.
+/// The names of the runs' folders within `--out`, in the order of the runs. Throws InvalidArgument
+/// if there is nothing to compare with the baseline.
 std::vector<std::string> folders_of_comparison(const Config& config);
 
 /// The runs of one seed, ready to train.
@@ -24,13 +24,13 @@ struct ComparisonPlan {
   std::vector<TrainingJob> pipelined{};
 };
 
-/// Plans every run of the first seed, so that none is refused after another has trained. Those
-/// with as many stages share one cut, but for `interleaved`, which needs more chunks. Throws
+/// Plans every run of the first seed, so that none is refused after another has trained. Runs with
+/// the same number of stages share one cut, except `interleaved`, which needs more chunks. Throws
 /// InvalidArgument.
 ComparisonPlan plan_comparison(const Experiment& experiment, const Config& config);
 
-/// Trains one after the other, each into a folder of its own, until a stop signal. The later seeds
-/// take the first one's plans.
+/// Trains the runs one after the other, each into its own folder, until a stop signal. Later seeds
+/// reuse the plans of the first.
 Comparison run_comparison(Experiment experiment, const Config& config, ComparisonPlan planned,
                           const std::filesystem::path& folder);
 

@@ -18,7 +18,7 @@ namespace {
 /// Enough to keep the stages busy, and few enough that the test set is never all in floats.
 constexpr std::size_t kBatchesPerGroup = 20;
 
-/// Without a tensor operation, since every training step comes here.
+/// Uses no tensor operation, because every training step calls it.
 std::int64_t count_labels(const at::Tensor& classes) {
   const at::Tensor dense = classes.contiguous();
   const std::span labels(dense.const_data_ptr<std::int64_t>(), dense.numel());
@@ -46,8 +46,8 @@ void try_test_batch(Pipeline& pipeline, const Task& task, std::int64_t rows) {
   }
 }
 
-/// A model of tables may take NaN for "missing". What becomes of it in a convolution depends on the
-/// kernel.
+/// Refuses a test sample with NaN or infinity, unless the model copes: a tabular model may take NaN
+/// for "missing". Images are always refused, because convolution kernels differ on such input.
 void require_finite_test_loss(Pipeline& pipeline, const Task& task) {
   const Dataset& data = task.data();
   if (const auto sample = data.nonfinite_test_sample(task.preprocessing().dtype)) {
@@ -69,26 +69,15 @@ std::int64_t test_batch_size(const Config& config) {
   return std::min(kUsual, most * microbatches_of(config).value_or(1));
 }
 
-void ScoreSums::add(const Result& result, const at::Tensor& targets) {
+void add_result(const Result& result, const at::Tensor& targets, ScoreSums& sums) {
   const bool is_real = targets.is_floating_point();
   const std::int64_t counted = is_real ? targets.size(0) : count_labels(targets);
-  samples += counted;
-  total_loss += result.loss * static_cast<double>(counted);
+  sums.samples += counted;
+  sums.total_loss += result.loss * static_cast<double>(counted);
   if (!std::isnan(result.metric)) {
-    labels += is_real ? targets.numel() / targets.size(1) : counted;
-    correct += std::llround(result.metric);
+    sums.labels += is_real ? targets.numel() / targets.size(1) : counted;
+    sums.correct += std::llround(result.metric);
   }
-}
-
-std::optional<Score> ScoreSums::score() const {
-  if (samples == 0) {
-    return std::nullopt;
-  }
-  Score score{.loss = total_loss / static_cast<double>(samples)};
-  if (labels > 0) {
-    score.accuracy = static_cast<double>(correct) / static_cast<double>(labels);
-  }
-  return score;
 }
 
 void try_testing(Pipeline& pipeline, const Task& task, std::int64_t batch_size) {
@@ -113,7 +102,7 @@ std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t
       group.push_back(task.rows(Split::test, next, batch_size));
     }
     for (const Result& result : pipeline.evaluate(group)) {
-      sums.add(result, group.at(result.index).target.tensor());
+      add_result(result, group.at(result.index).target.tensor(), sums);
       if (on_result) {
         on_result(result);
       }

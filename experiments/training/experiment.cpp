@@ -9,7 +9,6 @@
 
 #include "experiments/data/device_images.h"
 #include "experiments/data/prefetcher.h"
-#include "experiments/training/pipeline_options.h"
 #include "runtime/device/backend.h"
 #include "runtime/engine/microbatch.h"
 

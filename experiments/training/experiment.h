@@ -9,8 +9,8 @@
 
 #include "experiments/cli/config.h"
 #include "experiments/data/sampler.h"
+#include "experiments/training/pipeline_options.h"
 #include "experiments/training/task.h"
-#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 
@@ -24,9 +24,9 @@ class Experiment {
   [[nodiscard]] const Dataset& data() const { return task_.data(); }
   [[nodiscard]] const Sampler& sampler() const { return sampler_; }
   [[nodiscard]] std::int64_t steps() const { return steps_; }
-  /// Of a full batch, which is smaller than `--batch-size` if the data set is.
+  /// The size of a full batch, which is below `--batch-size` if the data set is smaller.
   [[nodiscard]] std::int64_t batch_size() const { return sampler_.batch_sizes(steps_).front(); }
-  /// The same, as the default count of micro-batches takes it.
+  /// The batch's size in rows and tokens, from which the default number of micro-batches follows.
   [[nodiscard]] BatchSize size_to_split() const;
   /// From `--plan`.
   [[nodiscard]] const std::optional<Plan>& saved_plan() const { return saved_plan_; }
@@ -51,8 +51,8 @@ struct LoadedStep {
   TensorBatch batch;
 };
 
-/// Gives the experiment's steps in order from `first_step` on, for a first stage on `device`. A GPU
-/// gets to hold the images if they fit; otherwise a thread prepares the batches ahead.
+/// Returns a function that loads the steps in order from `first_step` on. `device` is the first
+/// stage's. The images move to a GPU if they fit; otherwise a thread prefetches the batches.
 std::function<LoadedStep()> start_loading(const Experiment& experiment, const Config& config,
                                           std::int64_t first_step, at::Device device);
 

@@ -20,7 +20,6 @@
 namespace millrace::experiments {
 namespace {
 
-constexpr std::int64_t kUsualRows = 100;
 constexpr std::int64_t kRecentSteps = 20;
 constexpr double kMostSkipped = 0.9;
 
@@ -40,24 +39,27 @@ std::optional<double> mean_of(const std::deque<double>& losses) {
 }  // namespace
 
 TrainingLoop::TrainingLoop(const Experiment& experiment, const TrainingJob& job,
-                           const std::filesystem::path& folder, Pipeline& pipeline, RunState& state)
+                           const std::filesystem::path& folder, Pipeline& pipeline,
+                           Summary& summary)
     : experiment_(experiment),
       config_(job.config),
       options_(job.options),
       fewest_steps_between_drains_(fewest_steps_between_drains(job)),
-      log_every_(config_.log_every.value_or((experiment.steps() + kUsualRows - 1) / kUsualRows)),
+      log_every_(config_.log_every.value_or((experiment.steps() + kDefaultTrainRows - 1) /
+                                            kDefaultTrainRows)),
       checkpoint_folder_(folder / kCheckpointFolder),
       flags_(training_flags(experiment, job.config, job.options, job.plan)),
       pipeline_(pipeline),
-      state_(state),
-      earlier_stage_times_(state.stage_times),
-      log_(folder, state.tests, state.train_rows),
+      state_(summary.state),
+      history_(summary.history),
+      earlier_stage_times_(state_.stage_times),
+      log_(folder, history_),
       display_(config_.schedule()),
-      drained_at_(state.steps),
-      reached_target_(first_to_reach(state.tests, config_.target_accuracy).has_value()),
+      drained_at_(state_.steps),
+      reached_target_(first_to_reach(history_.tests, config_.target_accuracy).has_value()),
       unsaved_(!job.resumed),
       contention_(pids_on_this_host(config_)),
-      metered_seconds_(state.train_seconds) {}
+      metered_seconds_(state_.train_seconds) {}
 
 void TrainingLoop::run(c10::function_ref<void()> after_saving) {
   if (state_.steps > 0) {
@@ -91,15 +93,17 @@ void TrainingLoop::run(c10::function_ref<void()> after_saving) {
   }
 }
 
-std::vector<StageStats> TrainingLoop::stage_times() const {
-  std::vector<StageStats> stages = pipeline_.stats().stages;
-  for (std::size_t stage = 0; stage < earlier_stage_times_.size(); ++stage) {
-    stages.at(stage).busy_seconds += earlier_stage_times_[stage].busy_seconds;
-    stages.at(stage).waiting_seconds += earlier_stage_times_[stage].waiting_seconds;
-    stages.at(stage).replays += earlier_stage_times_[stage].replays;
-    stages.at(stage).captures += earlier_stage_times_[stage].captures;
+std::vector<StageTimes> TrainingLoop::stage_times() const {
+  const std::vector<StageStats> stats = pipeline_.stats().stages;
+  std::vector<StageTimes> times = earlier_stage_times_;
+  times.resize(stats.size());
+  for (std::size_t stage = 0; stage < stats.size(); ++stage) {
+    times[stage].busy_seconds += stats[stage].busy_seconds;
+    times[stage].waiting_seconds += stats[stage].waiting_seconds;
+    times[stage].graph_replays += stats[stage].replays;
+    times[stage].graph_captures += stats[stage].captures;
   }
-  return stages;
+  return times;
 }
 
 void TrainingLoop::push(const Step& step, const TensorBatch& batch) {
@@ -149,8 +153,8 @@ void TrainingLoop::record(const Result& result) {
   if (result.outcome == Result::Outcome::skipped) {
     ++state_.skipped_steps;
   } else {
-    state_.since_last_test.add(result, batch.targets);
-    state_.since_last_row.add(result, batch.targets);
+    add_result(result, batch.targets, state_.since_last_test);
+    add_result(result, batch.targets, state_.since_last_row);
     record_fresh_samples(result, batch);
     first_loss_ = first_loss_.value_or(result.loss);
     recent_losses_.push_back(result.loss);
@@ -177,13 +181,13 @@ void TrainingLoop::record_fresh_samples(const Result& result, const InFlight& ba
   const at::Tensor correct =
       options_.metric(result.output.narrow(0, batch.first_fresh, batch.fresh), targets);
   if (correct.defined()) {
-    state_.fresh->add({.loss = 0, .metric = correct.item<double>()}, targets);
+    add_result({.loss = 0, .metric = correct.item<double>()}, targets, *state_.fresh);
   }
 }
 
 void TrainingLoop::log_training() {
   const double factor = options_.lr_schedule ? options_.lr_schedule(state_.steps - 1) : 1;
-  log_.append(state_.train_rows.emplace_back(
+  log_.append(history_.train_rows.emplace_back(
       TrainRow{.step = state_.steps,
                .samples_seen = state_.samples_seen,
                .seconds = state_.train_seconds,
@@ -197,7 +201,7 @@ void TrainingLoop::charge_time() {
 }
 
 bool TrainingLoop::test_is_due(const Step& step, std::int64_t steps) const {
-  const Metrics last = state_.tests.empty() ? Metrics() : state_.tests.back();
+  const Metrics last = history_.tests.empty() ? Metrics() : history_.tests.back();
   if (steps == last.step || steps == experiment_.steps()) {
     return steps != last.step;
   }
@@ -224,7 +228,7 @@ void TrainingLoop::test(const Step& step) {
   if (const std::optional<Score> score =
           evaluate(pipeline_, experiment_.task(), test_batch_size(config_))) {
     unsaved_ = true;
-    const Metrics& metrics = state_.tests.emplace_back(
+    const Metrics& metrics = history_.tests.emplace_back(
         Metrics{.step = state_.steps,
                 .samples_seen = step.samples_seen,
                 .epoch = step.epoch + 1,
@@ -254,13 +258,13 @@ void TrainingLoop::require_sound_end() const {
                     state_.skipped_steps, state_.steps),
         state_.steps);
   }
-  if (state_.tests.empty() || state_.tests.back().step != state_.steps) {
+  if (history_.tests.empty() || history_.tests.back().step != state_.steps) {
     return;
   }
   // Where the starting weights would be replaced, a loss that has exploded counts too. Elsewhere it
   // may only mean that a deep network's batch-norm statistics still lag.
   constexpr double kExplosion = 100;
-  const double loss = state_.tests.back().test.loss;
+  const double loss = history_.tests.back().test.loss;
   const bool has_exploded = first_loss_ && loss > kExplosion * std::max(*first_loss_, 1.0);
   if (!std::isfinite(loss) || (has_exploded && would_replace(config_.init, checkpoint_folder_))) {
     throw NonFiniteLoss(
@@ -274,11 +278,12 @@ void TrainingLoop::save(c10::function_ref<void()> after_saving) {
       equivalent(config_.init.parent_path(), checkpoint_folder_, ignored)) {
     require_sound_end();  // This save removes the starting weights.
   }
-  archive_rows(state_, checkpoint_folder_);
+  archive_rows(state_, history_, checkpoint_folder_);
   const double before = std::exchange(metered_seconds_, state_.train_seconds);
   state_.contended_seconds += contention_.take_share() * (state_.train_seconds - before);
   state_.stage_times = stage_times();
-  pipeline_.save(checkpoint_folder_, to_notes(flags_, state_), experiment_.task().metadata());
+  pipeline_.save(checkpoint_folder_, to_notes(flags_, state_, history_),
+                 experiment_.task().metadata());
   after_saving();
   unsaved_ = false;
   saved_at_ = clock_read_at_ = Clock::now();

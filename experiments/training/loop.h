@@ -16,20 +16,20 @@
 
 namespace millrace::experiments {
 
-/// Feeds a pipeline, tests it, saves it and keeps the books. They are always up to date, so they
-/// are still true when a failure is thrown.
+/// Pushes batches into a pipeline, evaluates it and saves checkpoints. It updates the RunState
+/// after every step, so the state is right even if an exception ends the run.
 class TrainingLoop {
  public:
-  /// The pipeline and `state` are where the job starts from.
+  /// The pipeline, and the state and the history in `summary`, are where the job starts from.
   TrainingLoop(const Experiment& experiment, const TrainingJob& job,
-               const std::filesystem::path& folder, Pipeline& pipeline, RunState& state);
+               const std::filesystem::path& folder, Pipeline& pipeline, Summary& summary);
 
   /// Returns with a checkpoint saved, after the last step or at a stop signal.
   void run(c10::function_ref<void()> after_saving);
   /// Throws NonFiniteLoss if the run is at its end, and has diverged or learnt next to nothing.
   void require_sound_end() const;
-  /// Those of the checkpoint and of this pipeline.
-  [[nodiscard]] std::vector<StageStats> stage_times() const;
+  /// The checkpoint's times plus this pipeline's.
+  [[nodiscard]] std::vector<StageTimes> stage_times() const;
 
  private:
   using Clock = std::chrono::steady_clock;
@@ -49,7 +49,7 @@ class TrainingLoop {
   void record(const Result& result);
   void record_fresh_samples(const Result& result, const InFlight& batch);
   void log_training();
-  /// Counts the time since the last reading as training.
+  /// Adds the time since the clock was last read to the training time.
   void charge_time();
 
   // `steps` have been pushed, of which `step` is the latest.
@@ -67,7 +67,8 @@ class TrainingLoop {
   const TrainingFlags flags_;
   Pipeline& pipeline_;
   RunState& state_;
-  const std::vector<StageStats> earlier_stage_times_;
+  History& history_;
+  const std::vector<StageTimes> earlier_stage_times_;
   MetricsLog log_;
   ProgressDisplay display_;
   std::deque<InFlight> in_flight_;

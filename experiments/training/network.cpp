@@ -163,13 +163,13 @@ std::string name_of(LossKind kind) {
 }
 
 void configure_libtorch(const Config& config) {
-  at::globalContext().setBenchmarkCuDNN(config.cudnn_benchmark == "on");
+  at::globalContext().setBenchmarkCuDNN(config.cudnn_benchmark);
   // Emptying the cache frees device memory, which waits for all streams: also for a receive
   // whose sender is waiting for this very stage.
   at::native::_cudnn_set_conv_benchmark_empty_cache(false);
-  if (!config.tf32.empty()) {
-    at::globalContext().setAllowTF32CuBLAS(config.tf32 == "on");
-    at::globalContext().setAllowTF32CuDNN(config.tf32 == "on");
+  if (config.tf32.has_value()) {
+    at::globalContext().setAllowTF32CuBLAS(*config.tf32);
+    at::globalContext().setAllowTF32CuDNN(*config.tf32);
   }
 }
 

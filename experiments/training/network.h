@@ -20,15 +20,15 @@ enum class LossKind : std::uint8_t {
   squared_error,
   /// For timing: the squared distance from a number between 0 and 1 for each sample.
   distance_from_label,
-  /// For timing a model whose output is not known in advance: cross-entropy if that could be
-  /// scores, else that distance.
+  /// For timing a model whose output is not known in advance: cross-entropy if the output looks
+  /// like class scores, else `distance_from_label`.
   whichever_fits,
 };
 
 struct LossSpec {
   LossKind kind = LossKind::cross_entropy;
   double label_smoothing = 0;
-  /// Then a whole batch may have no label. Its loss is 0.
+  /// Whether some targets are kNoLabel. A batch without any label then has a loss of 0.
   bool has_ignored_labels = false;
 };
 
@@ -42,21 +42,22 @@ std::string name_of(LossKind kind);
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
-/// All that another process needs to build the same network, but for its weights.
+/// What another process needs to build the same network, except for its weights.
 struct NetworkSpec {
-  /// Of a built-in model, or of a TorchScript file.
+  /// The name of a built-in model, or the path of a TorchScript file.
   std::string name{};
   models::Shape shape{};
   at::ScalarType dtype = at::kFloat;
   LossSpec loss{};
-  /// As `--freeze` gives them.
+  /// The patterns of `--freeze`.
   std::vector<std::string> frozen{};
 };
 
-/// A network, held so that its users need not compile libtorch's module headers.
+/// A built network. It is held by pointer, so that its users need not compile libtorch's module
+/// headers.
 struct Network {
   std::shared_ptr<const torch::nn::Sequential> net{};
-  /// Its own parameters and buffers, named as in `state_dict()`.
+  /// The network's parameters and buffers, not copies, named as in `state_dict()`.
   NamedTensors state{};
   std::int64_t parameter_count = 0;
   std::int64_t frozen_count = 0;

@@ -12,6 +12,7 @@
 #include <set>
 
 #include "experiments/cli/console.h"
+#include "experiments/results/summary.h"
 #include "experiments/text.h"
 #include "runtime/comm/world.h"
 #include "runtime/engine/resolved_options.h"
@@ -28,26 +29,12 @@ Optimizer optimizer_of(const Config& config) {
     return optimizer;
   };
   if (config.optimizer == "sgd") {
-    return configured(SGD{.momentum = config.momentum.value_or(0)});
+    return configured(SGD{.momentum = config.momentum.value_or(SGD().momentum)});
   }
   if (config.optimizer == "adadelta") {
     return configured(Adadelta{});
   }
   return config.optimizer == "adamw" ? configured(AdamW{}) : configured(Adam{});
-}
-
-Link link_of(const Config& config) {
-  if (config.link == "auto") {
-    return Link::automatic;
-  }
-  return config.link == "nccl" ? Link::nccl : Link::copy;
-}
-
-Layout layout_of(const Config& config) {
-  if (config.layout == "auto") {
-    return Layout::automatic;
-  }
-  return config.layout == "contiguous" ? Layout::contiguous : Layout::channels_last;
 }
 
 /// Where a plan's workers are, and their threads.
@@ -84,19 +71,14 @@ std::string describe_ranks(const Placement& placement, int stage) {
 
 std::string describe_chunks(const Plan& plan, const Placement& placement) {
   std::string text;
-  std::size_t first = 0;
-  for (std::size_t chunk = 0; chunk < plan.balance.size(); ++chunk) {
-    const std::size_t stage = chunk % plan.stages();
-    const std::size_t last = first + plan.balance[chunk] - 1;
+  for (const auto& [stage, layers, seconds] : chunks_of(plan)) {
     text += fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
-                        describe_ranks(placement, static_cast<int>(stage)));
-    text += first == last
-                ? fmt::format("layer {}", plan.layers.at(first))
-                : fmt::format("layers {} to {}", plan.layers.at(first), plan.layers.at(last));
-    if (chunk < plan.seconds.size()) {
-      text += fmt::format(", predicted {:.2f} ms a batch", 1000 * plan.seconds[chunk]);
+                        describe_ranks(placement, stage));
+    text += layers.size() == 1 ? fmt::format("layer {}", layers.front())
+                               : fmt::format("layers {} to {}", layers.front(), layers.back());
+    if (seconds) {
+      text += fmt::format(", predicted {:.2f} ms a batch", 1000 * *seconds);
     }
-    first = last + 1;
   }
   return text;
 }
@@ -120,43 +102,40 @@ std::optional<int> microbatches_of(const Config& config) {
 }
 
 Options pipeline_options(const Config& config, int layers) {
-  // The default damping and reach suit only each other.
-  const OnlineRule usual = config.online_damping || config.online_reach
-                               ? OnlineRule{.damping = 1, .reach = 1.5}
-                               : OnlineRule();
-  Options options{
-      .stages = config.stages.value_or(0),
-      .loss = cross_entropy,
-      .optimizer = optimizer_of(config),
-      .schedule = config.schedule(),
-      .devices = config.devices,
-      .balance = config.balance,
-      .microbatches = microbatches_of(config).value_or(0),
-      .chunks = config.chunks.value_or(0),
-      .threads = config.threads.value_or(0),
-      .seed = config.seed,
-      .clip_norm = config.clip_norm.value_or(0),
-      .recompute = config.recompute,
-      .autocast_bfloat16 = config.dtype == "bfloat16",
-      .on_nonfinite = config.on_nonfinite == "skip" ? OnNonFinite::skip : OnNonFinite::stop,
-      .max_in_flight = config.max_in_flight.value_or(0),
-      .online = {.delay_per_stage = config.online_delay.value_or(usual.delay_per_stage),
-                 .damping = config.online_damping.value_or(usual.damping),
-                 .reach = config.online_reach.value_or(usual.reach),
-                 .ramp = config.online_ramp.value_or(usual.ramp)},
-      .link = link_of(config),
-      .layout = layout_of(config),
-      .auto_stages = config.auto_stages,
-      .memory_limit = config.memory_limit.value_or(0),
-      .trace = config.trace,
-      .cuda_graphs = config.cuda_graphs == "on",
-      .own_kernels = config.kernels == "own",
-      .replicas = config.replicas.value_or(0),
-      .auto_replicas = config.auto_replicas,
-      .alone = config.alone,
-      .timeout = rank_options(config).timeout,
-      .keep_outputs = false,
-      .metric = count_correct};
+  const OnlineRule usual =
+      config.online_damping || config.online_reach ? kPartlyGivenRule : OnlineRule();
+  Options options{.stages = config.stages.value_or(0),
+                  .loss = cross_entropy,
+                  .optimizer = optimizer_of(config),
+                  .schedule = config.schedule(),
+                  .devices = config.devices,
+                  .balance = config.balance,
+                  .microbatches = microbatches_of(config).value_or(0),
+                  .chunks = config.chunks.value_or(0),
+                  .threads = config.threads.value_or(0),
+                  .seed = config.seed,
+                  .clip_norm = config.clip_norm.value_or(0),
+                  .recompute = config.recompute,
+                  .autocast_bfloat16 = config.dtype == "bfloat16",
+                  .on_nonfinite = config.on_nonfinite,
+                  .max_in_flight = config.max_in_flight.value_or(0),
+                  .online = {.delay_per_stage = config.online_delay.value_or(usual.delay_per_stage),
+                             .damping = config.online_damping.value_or(usual.damping),
+                             .reach = config.online_reach.value_or(usual.reach),
+                             .ramp = config.online_ramp.value_or(usual.ramp)},
+                  .link = config.link,
+                  .layout = config.layout,
+                  .auto_stages = config.auto_stages,
+                  .memory_limit = config.memory_limit.value_or(0),
+                  .trace = config.trace,
+                  .cuda_graphs = config.cuda_graphs,
+                  .own_kernels = config.own_kernels,
+                  .replicas = config.replicas.value_or(0),
+                  .auto_replicas = config.auto_replicas,
+                  .alone = config.alone,
+                  .timeout = rank_options(config).timeout,
+                  .keep_outputs = false,
+                  .metric = count_correct};
   if (config.alone || rank() == 0) {
     // Shared, since the planner copies the options.
     options.on_planning = [display = std::make_shared<PlanningDisplay>()](
@@ -256,6 +235,45 @@ Options following(const Plan& plan, Options options, const Config& config) {
     options = as_planned(options, plan);
   }
   return options;
+}
+
+void require_work_for_all(const Config& config, const Options& options, int layers) {
+  const int processes = process_count(config);
+  if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
+    return;
+  }
+  const Placement placement = variants_of(options, {}, layers, system_backend()).front().placement;
+  if (placement.processes() < processes) {
+    throw InvalidArgument(fmt::format(
+        "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
+        "With --alone each makes a run of its own",
+        processes, counted(placement.stages(), "stage"),
+        placement.replicas > 1 ? fmt::format(" in {} replicas", placement.replicas) : ""));
+  }
+}
+
+bool still_fits(const Plan& plan, const Config& config) try {
+  const int layers = static_cast<int>(plan.layers.size());
+  const Options asked = pipeline_options(config, layers);
+  if (!config.plan.empty() || (config.schedule() == kAutoSchedule && plan.schedule.empty())) {
+    return false;
+  }
+  const Options options = following(plan, asked, config);
+  const Plan cut{.balance = plan.balance, .chunks = plan.chunks};
+  return std::ssize(plan.devices) >= process_count(config) &&
+         default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
+         resolve(options, cut, layers, system_backend()).device_names() == plan.devices;
+} catch (const InvalidArgument&) {
+  return false;
+}
+
+int chunks_per_stage(const Config& config) {
+  return default_chunks({.schedule = config.schedule(), .chunks = config.chunks.value_or(0)});
+}
+
+int threads_per_stage(const Options& options, const Plan& plan) {
+  return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend())
+      .threads_per_cpu_stage;
 }
 
 std::string describe_devices(const Config& config, const Plan& plan) {

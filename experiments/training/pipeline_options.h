@@ -14,27 +14,36 @@ namespace millrace::experiments {
 /// What `--microbatches` or `--max-microbatch-size` asks for.
 std::optional<int> microbatches_of(const Config& config);
 
-/// The flags of a single run in the library's terms, for a model of that many layers. The library
-/// checks the values. The loss is cross-entropy, and the rate is constant.
+/// Resolves the flags of a single run into the library's options, for a model of that many layers.
+/// The library checks the values. Callers replace the loss, and add the schedule of the rate.
 Options pipeline_options(const Config& config, int layers);
 
-/// Just those for `world_of`.
+/// Only the options that `world_of` reads.
 Options rank_options(const Config& config);
-/// Those that were started, and those of them that the plan has a stage for.
+/// The number of processes that the launcher started, and the number that get a stage of the plan.
 int process_count(const Config& config);
 int processes_of(const Config& config, const Plan& plan);
-/// Of the job's processes.
+/// The ids of the job's processes on this host.
 std::vector<int> pids_on_this_host(const Config& config);
 
-/// From `--plan`, if given. Throws InvalidArgument.
+/// Reads the file of `--plan`, if given. Throws InvalidArgument.
 std::optional<Plan> read_plan(const Config& config);
 
-/// Options with which `balance()` keeps to the plan. Its cut is binding, and so is a schedule that
-/// it chose, unless `--schedule` names another; `--layout`, `--devices` and `--replicas` win over
-/// its own. Throws InvalidArgument if `--balance` disagrees.
+/// Changes `options` so that `balance()` keeps the plan's cut. It also keeps a schedule that the
+/// planner chose, unless `--schedule` names another. `--layout`, `--devices` and `--replicas` win
+/// over the plan. Throws InvalidArgument if `--balance` disagrees.
 Options following(const Plan& plan, Options options, const Config& config);
 
-/// What the defaults come to for a full batch.
+/// Throws InvalidArgument if a process would get no stage of a model with that many layers.
+void require_work_for_all(const Config& config, const Options& options, int layers);
+/// Whether the flags allow a checkpoint's plan, and would put its stages where they were.
+bool still_fits(const Plan& plan, const Config& config);
+
+int chunks_per_stage(const Config& config);
+/// The compute threads of each stage on the CPU.
+int threads_per_stage(const Options& options, const Plan& plan);
+
+/// The schedule's settings for a full batch, with the library's defaults filled in.
 struct ScheduleSettings {
   int microbatches = 1;
   /// Only under "online".
@@ -46,7 +55,7 @@ ScheduleSettings schedule_settings(const Options& options, const Plan& plan, Bat
 // For the terminal. No text ends in a newline.
 
 std::string describe_devices(const Config& config, const Plan& plan);
-/// A line, and another if the planner has advice.
+/// Names the schedule and its settings, and adds any advice of the planner.
 std::string describe_schedule(const Options& options, const Plan& plan, BatchSize size);
 /// The devices and the cut, with a line for each chunk.
 std::string describe_placement(const Config& config, const Plan& plan);

@@ -11,13 +11,11 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/results/run_folder.h"
-#include "experiments/text.h"
 #include "experiments/training/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/experiment.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/saved_run.h"
-#include "runtime/engine/resolved_options.h"
 #include "runtime/model/layer.h"
 #include "runtime/schedule/cut.h"
 
@@ -56,21 +54,6 @@ Plan balance_on(std::int64_t rows, const Experiment& experiment, const Network& 
   }
 }
 
-void require_work_for_all(const Config& config, const Options& options, int layers) {
-  const int processes = process_count(config);
-  if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
-    return;
-  }
-  const Placement placement = variants_of(options, {}, layers, system_backend()).front().placement;
-  if (placement.processes() < processes) {
-    throw InvalidArgument(fmt::format(
-        "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
-        "With --alone each makes a run of its own",
-        processes, counted(placement.stages(), "stage"),
-        placement.replicas > 1 ? fmt::format(" in {} replicas", placement.replicas) : ""));
-  }
-}
-
 /// `partime` drops the gradients that are under way at a drain.
 void require_steps_between_drains(const Experiment& experiment, const TrainingJob& job) {
   const std::int64_t fewest = fewest_steps_between_drains(job);
@@ -102,19 +85,20 @@ TrainingJob plan_with(const Experiment& experiment, const Config& config,
     print_transient(fmt::format("planning {}...", config.schedule()));
   }
   const Network model = experiment.task().fresh_network();
-  TrainingJob job{
-      .config = config,
-      .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
+  const std::vector<Layer> layers = flatten(*model.net);
+  const auto layer_count = static_cast<int>(layers.size());
+  TrainingJob job{.config = config, .options = pipeline_options(config, layer_count)};
   job.options.loss = model.loss();
   job.options.metric = model.metric();
   job.options.lr_schedule = make_lr_schedule(config, experiment.sampler(), experiment.steps());
 
-  require_work_for_all(config, given ? following(*given, job.options, config) : job.options,
-                       static_cast<int>(layer_names(*model.net).size()));
+  if (given) {
+    job.options = following(*given, job.options, config);
+  }
+  require_work_for_all(config, job.options, layer_count);
 
   std::vector<std::int64_t> untried = experiment.sampler().batch_sizes(experiment.steps());
   if (given) {
-    job.options = following(*given, job.options, config);
     job.plan = *given;
     job.plan.channels_last = job.options.layout == Layout::channels_last;
     if (job.options.schedule != job.plan.schedule) {
@@ -122,7 +106,6 @@ TrainingJob plan_with(const Experiment& experiment, const Config& config,
       job.plan.recompute = false;
       job.plan.advised_microbatches = 0;
     }
-    const std::vector<Layer> layers = flatten(*model.net);
     require_same_model(*given, names_of(layers), parameter_counts(layers));
   }
   if (!given || job.options.schedule == kAutoSchedule) {
@@ -149,22 +132,6 @@ TrainingJob plan_with(const Experiment& experiment, const Config& config,
     balance_on(rows, experiment, model, trial);
   }
   return job;
-}
-
-/// Whether the flags allow a checkpoint's plan, and would put its stages where they were.
-bool still_fits(const Plan& plan, const Config& config) try {
-  const int layers = static_cast<int>(plan.layers.size());
-  const Options asked = pipeline_options(config, layers);
-  if (!config.plan.empty() || (config.schedule() == kAutoSchedule && plan.schedule.empty())) {
-    return false;
-  }
-  const Options options = following(plan, asked, config);
-  const Plan cut{.balance = plan.balance, .chunks = plan.chunks};
-  return std::ssize(plan.devices) >= process_count(config) &&
-         default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
-         resolve(options, cut, layers, system_backend()).device_names() == plan.devices;
-} catch (const InvalidArgument&) {
-  return false;
 }
 
 TrainingJob plan_beyond(const SavedRun& saved, const Experiment& experiment, const Config& config,
@@ -205,12 +172,13 @@ TrainingJob plan_job(const Experiment& experiment, const Config& config,
     job = plan_with(experiment, same, job.plan);
   }
   require_same_schedule(*saved, experiment, job.options, job.plan);
-  job.resumed = saved->state;
-  if (!saved->state.tests.empty() && saved->state.tests.back().step == experiment.steps()) {
-    job.finished = saved;
-  }
-  if (job.plan.balance != saved->plan.balance || job.plan.chunks != saved->plan.chunks) {
-    job.resumed->stage_times.clear();
+  job.resumed = saved;
+  const std::vector<Metrics>& tests = saved->history.tests;
+  job.is_finished = !tests.empty() && tests.back().step == experiment.steps();
+  const bool has_same_cut =
+      job.plan.balance == saved->plan.balance && job.plan.chunks == saved->plan.chunks;
+  if (!has_same_cut && !job.is_finished) {
+    job.resumed->state.stage_times.clear();
   }
   return job;
 }

@@ -14,21 +14,22 @@ namespace millrace::experiments {
 /// One run, ready to train.
 struct TrainingJob {
   Config config{};
-  /// With the chosen schedule in place of "auto".
+  /// The resolved options, with the chosen schedule in place of "auto".
   Options options{};
   Plan plan{};
-  /// Where its checkpoint left off.
-  std::optional<RunState> resumed{};
-  /// If nothing is left to do: the run whose figures these are, whatever the plan is now.
-  std::optional<SavedRun> finished{};
+  /// What the checkpoint holds, if the run is resumed.
+  std::optional<SavedRun> resumed{};
+  /// Whether a resumed run has no step left. Its summary then shows the saved plan, not `plan`.
+  bool is_finished = false;
 };
 
-/// With which the first stage learns from half of them.
+/// Under `partime`, the steps that the first stage needs between drains to learn from half of them.
+/// 0 under other schedules.
 std::int64_t fewest_steps_between_drains(const TrainingJob& job);
 
-/// Takes the `given` plan or makes one, and tries it on every kind of batch that the run will
-/// meet. So whatever would be refused is refused here, with InvalidArgument, before any training.
-/// Under `--resume`, a checkpoint in `folder` has its own plan, which wins where it fits.
+/// Takes the `given` plan or makes one, and tries it on every size of batch that the run will meet,
+/// so that InvalidArgument is thrown before any training. Under `--resume`, the plan of a
+/// checkpoint in `folder` wins if it still fits.
 TrainingJob plan_job(const Experiment& experiment, const Config& config,
                      const std::optional<Plan>& given, const std::filesystem::path& folder);
 

@@ -11,13 +11,12 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/cli/process.h"
-#include "experiments/results/report_files.h"
+#include "experiments/results/report/report.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/results/terminal.h"
 #include "experiments/training/errands.h"
 #include "experiments/training/loop.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/resolved_options.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
 
@@ -28,7 +27,8 @@ namespace fs = std::filesystem;
 
 /// Throws NonFiniteLoss if the run has diverged.
 void train_and_save(const Experiment& experiment, const TrainingJob& job, const fs::path& folder,
-                    RunState& state, Summary& summary) {
+                    Summary& summary) {
+  RunState& state = summary.state;
   const auto write_summary = [&] { io::write_atomically(folder / kSummaryFile, to_json(summary)); };
   write_summary();
   // A resumed run that is killed must not leave a report that calls it completed.
@@ -46,13 +46,12 @@ void train_and_save(const Experiment& experiment, const TrainingJob& job, const 
     pipeline.load(folder / kCheckpointFolder);
   }
 
-  TrainingLoop loop(experiment, job, folder, pipeline, state);
-  const auto look_back = [&, first_step = state.steps] {
-    summary.stage_times = job.finished ? job.finished->state.stage_times : loop.stage_times();
-    report_graph_obstacles(summary.stage_times);
+  TrainingLoop loop(experiment, job, folder, pipeline, summary);
+  const auto record_pipeline = [&, first_step = state.steps] {
+    state.stage_times = job.is_finished ? job.resumed->state.stage_times : loop.stage_times();
+    report_graph_obstacles(pipeline.stats().stages);
     if (!job.resumed || state.steps > first_step) {
-      write_timeline(folder, pipeline.trace(), timeline_events(job.plan, summary.microbatches),
-                     job.config.trace);
+      write_timeline(folder, pipeline.trace(), summary);
     }
   };
   try {
@@ -63,33 +62,22 @@ void train_and_save(const Experiment& experiment, const TrainingJob& job, const 
       }
     });
   } catch (...) {
-    look_back();
+    record_pipeline();
     throw;
   }
-  look_back();
+  record_pipeline();
 
-  // Weights whose test has failed may yet be of use, but never more than earlier ones.
+  // Weights whose last test went wrong may still be of use, so they are saved, but never over
+  // earlier ones.
   if (fs::exists(folder / kWeightsFile)) {
     loop.require_sound_end();
   }
   write_safetensors(folder / kWeightsFile, {pipeline.weights(), experiment.task().metadata()});
   summary.weights_saved = true;
   loop.require_sound_end();
-  if (!state.tests.empty() && state.tests.back().step == experiment.steps()) {
-    summary.test = state.tests.back().test;
+  if (!summary.history.tests.empty() && summary.history.tests.back().step == experiment.steps()) {
+    summary.test = summary.history.tests.back().test;
   }
-}
-
-void enter(const RunState& state, Summary& summary) {
-  summary.steps = state.steps;
-  summary.skipped_steps = state.skipped_steps;
-  summary.samples_seen = state.samples_seen;
-  summary.train_seconds = state.train_seconds;
-  summary.contention = state.train_seconds > 0 ? state.contended_seconds / state.train_seconds : 0;
-  summary.threads_per_stage = state.threads_per_stage;
-  const std::optional<Score> fresh = state.fresh ? state.fresh->score() : std::nullopt;
-  summary.fresh_accuracy = fresh ? fresh->accuracy : std::nullopt;
-  summary.target_reached = first_to_reach(state.tests, summary.config.target_accuracy);
 }
 
 void announce_resuming(const RunState& state, const Experiment& experiment, const Config& config) {
@@ -121,13 +109,13 @@ void warn_of_shuffled_partime(const TrainingJob& job) {
 Summary blank_summary(const Experiment& experiment, const TrainingJob& job) {
   const ScheduleSettings settings =
       schedule_settings(job.options, job.plan, experiment.size_to_split());
-  const Plan& plan = job.finished ? job.finished->plan : job.plan;
+  const Plan& plan = job.is_finished ? job.resumed->plan : job.plan;
   return {.config = job.config,
           .dataset = experiment.data().name(),
           .synthetic = experiment.data().synthetic(),
           .plan = plan,
           .processes = processes_of(job.config, plan),
-          .schedule = job.finished ? job.finished->flags.at("--schedule") : job.options.schedule,
+          .schedule = job.is_finished ? job.resumed->flags.at("--schedule") : job.options.schedule,
           .recompute = job.options.recompute,
           .microbatches = settings.microbatches,
           .online = settings.online,
@@ -137,33 +125,32 @@ Summary blank_summary(const Experiment& experiment, const TrainingJob& job) {
 
 Summary run_job(const Experiment& experiment, const TrainingJob& job, const fs::path& folder) {
   Summary summary = blank_summary(experiment, job);
-  if (!job.finished) {
+  if (!job.is_finished) {
     print_result(describe_plan(job.config, job.options, job.plan, experiment.size_to_split()));
     warn_of_shuffled_partime(job);
   }
-  RunState state = job.resumed.value_or(RunState());
+  RunState& state = summary.state;
   if (job.resumed) {
+    state = job.resumed->state;
+    summary.history = job.resumed->history;
     announce_resuming(state, experiment, job.config);
+    summary.timeline = earlier_timeline(folder);  // It stays if no further step is made.
   }
   state.planned_steps = experiment.steps();
-  if (!job.finished || state.threads_per_stage == 0) {
-    state.threads_per_stage =
-        resolve(job.options, job.plan, static_cast<int>(job.plan.layers.size()), system_backend())
-            .threads_per_cpu_stage;
+  if (!job.is_finished || state.threads_per_stage == 0) {
+    state.threads_per_stage = threads_per_stage(job.options, job.plan);
   }
-  enter(state, summary);
   summary.checkpoint_saved = job.resumed.has_value();
-  if (job.finished && holds_completed_run(folder, state.steps)) {
+  if (job.is_finished && holds_completed_run(folder, state.steps)) {
     summary.status = Status::completed;
-    summary.test = state.tests.back().test;
-    summary.stage_times = state.stage_times;
+    summary.test = summary.history.tests.back().test;
     summary.weights_saved = true;
     return summary;
   }
   io::create_folder(folder);
 
   try {
-    train_and_save(experiment, job, folder, state, summary);
+    train_and_save(experiment, job, folder, summary);
     summary.status = summary.test ? Status::completed : Status::stopped;
     if (summary.status == Status::stopped) {
       summary.reason = fmt::format("signal {} arrived", stop_signal());
@@ -181,18 +168,17 @@ Summary run_job(const Experiment& experiment, const TrainingJob& job, const fs::
     summary.reason = message_of(std::current_exception());
   }
 
-  enter(state, summary);
   if (summary.status != Status::completed) {
     print_notice(
         fmt::format("{} {}: {}", job.config.schedule(), name_of(summary.status), summary.reason));
   }
-  if (summary.skipped_steps > 0) {
+  if (state.skipped_steps > 0) {
     print_warning(
         fmt::format("{} of {} steps were skipped for a loss or gradient that is not finite",
-                    summary.skipped_steps, summary.steps));
+                    state.skipped_steps, state.steps));
   }
   io::write_atomically(folder / kSummaryFile, to_json(summary));
-  write_report(folder);
+  write_report(folder, render_report(summary));
   return summary;
 }
 

@@ -10,149 +10,147 @@
 #include <sstream>
 
 #include "experiments/cli/config.h"
+#include "experiments/cli/flags.h"
 #include "experiments/results/run_folder.h"
-#include "experiments/results/summary.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/resolved_options.h"
 #include "runtime/stage/optimizer_settings.h"
 #include "runtime/util/crc32c.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
+
+// The layout of the notes. The fields that format 1 lacks are optional.
+
 namespace {
 
 constexpr JsonFormat kRunFormat{"run", 2};
+constexpr FieldRule kMayBeAbsent = FieldRule().optional();
 
-/// As text, because JSON has no NaN or infinity.
-Json loss_json(double loss) { return fmt::format("{}", loss); }
+/// Stores a loss as text, because JSON has no NaN or infinity.
+struct LossAsText {
+  double& loss;
+};
 
-double loss_from(const Json& json) {
+void to_json(Json& json, const LossAsText& field) { json = fmt::to_string(field.loss); }
+
+void from_json(const Json& json, const LossAsText& field) {
   const auto text = json.get<std::string>();
-  double loss = 0;
-  std::from_chars(text.data(), text.data() + text.size(), loss);
-  return loss;
+  std::from_chars(text.data(), text.data() + text.size(), field.loss);
 }
 
-Json score_json(const std::optional<Score>& score) {
-  return score ? Json::array(
-                     {loss_json(score->loss), score->accuracy ? Json(*score->accuracy) : Json()})
-               : Json();
+struct Notes {
+  TrainingFlags flags{};
+  RunState state{};
+  /// The rows that are not yet in the archive.
+  History recent{};
+};
+
+}  // namespace
+
+// A score and a training row are lists, not objects, because a run has very many of them.
+
+void to_json(Json& json, Score score) {
+  json = Json::array({LossAsText{score.loss}, write_fields(score.accuracy)});
 }
 
-std::optional<Score> score_from(const Json& json) {
-  if (json.is_null()) {
-    return std::nullopt;
-  }
-  return Score{
-      .loss = loss_from(json.at(0)),
-      .accuracy = json.at(1).is_null() ? std::nullopt : std::optional(json.at(1).get<double>())};
+void from_json(const Json& json, Score& score) {
+  from_json(json.at(0), LossAsText{score.loss});
+  score.accuracy = json.at(1).is_null() ? std::nullopt : std::optional(json.at(1).get<double>());
 }
 
-Json sums_json(const ScoreSums& sums) {
-  return {{"samples", sums.samples},
-          {"total_loss", loss_json(sums.total_loss)},
-          {"labels", sums.labels},
-          {"correct", sums.correct}};
+void to_json(Json& json, const TrainRow& row) {
+  json = Json::array({row.step, row.samples_seen, row.seconds, row.lr, write_fields(row.train)});
 }
 
-ScoreSums sums_from(const Json& json) {
-  return {.samples = json.at("samples"),
-          .total_loss = loss_from(json.at("total_loss")),
-          .labels = json.at("labels"),
-          .correct = json.at("correct")};
+void from_json(const Json& json, TrainRow& row) {
+  row = {json.at(0), json.at(1), json.at(2), json.at(3),
+         json.at(4).is_null() ? std::nullopt : std::optional(json.at(4).get<Score>())};
 }
 
-Json unarchived_rows(const RunState& state) {
-  Json json;
-  json["train_rows"] = Json::array();
-  for (const TrainRow& row : std::span(state.train_rows).subspan(state.archive.train_rows)) {
-    json["train_rows"].push_back(
-        Json::array({row.step, row.samples_seen, row.seconds, row.lr, score_json(row.train)}));
-  }
-  json["tests"] = Json::array();
-  for (const Metrics& row : std::span(state.tests).subspan(state.archive.tests)) {
-    json["tests"].push_back({{"step", row.step},
-                             {"samples_seen", row.samples_seen},
-                             {"epoch", row.epoch},
-                             {"seconds", row.seconds},
-                             {"lr", row.lr},
-                             {"train", score_json(row.train)},
-                             {"test", score_json(row.test)}});
-  }
-  return json;
+void each_field(Metrics& row, auto field) {
+  field("step", row.step);
+  field("samples_seen", row.samples_seen);
+  field("epoch", row.epoch);
+  field("seconds", row.seconds);
+  field("lr", row.lr);
+  field("train", row.train);
+  field("test", row.test);
 }
 
-void read_rows(const Json& json, RunState& state) {
-  for (const Json& row : json.value("train_rows", Json::array())) {
-    state.train_rows.push_back({row.at(0), row.at(1), row.at(2), row.at(3), score_from(row.at(4))});
-  }
-  for (const Json& row : json.at("tests")) {
-    state.tests.push_back({.step = row.at("step"),
-                           .samples_seen = row.at("samples_seen"),
-                           .epoch = row.at("epoch"),
-                           .seconds = row.at("seconds"),
-                           .lr = row.at("lr"),
-                           .train = score_from(row.at("train")),
-                           .test = score_from(row.at("test")).value()});
-  }
+void each_field(History& history, auto field) {
+  field("train_rows", history.train_rows, kMayBeAbsent);
+  field("tests", history.tests);
 }
 
-/// A save that was cut off may have added to the file.
-void read_archive(const Json& archive, const std::filesystem::path& file, RunState& state) {
-  const auto bytes = archive.at("bytes").get<std::uint64_t>();
-  const std::string text = bytes > 0 ? io::read_file(file).substr(0, bytes) : "";
-  if (crc32c(text) != archive.at("crc32c")) {
-    throw InvalidArgument(fmt::format("{} is damaged", file.string()));
+void each_field(ScoreSums& sums, auto field) {
+  LossAsText total_loss{sums.total_loss};
+  field("samples", sums.samples);
+  field("total_loss", total_loss);
+  field("labels", sums.labels);
+  field("correct", sums.correct);
+}
+
+void each_field(RunState::Archive& archive, auto field) {
+  field("bytes", archive.bytes);
+  field("crc32c", archive.checksum);
+}
+
+namespace {
+
+void each_field(Notes& notes, auto field) {
+  RunState& state = notes.state;
+  field("flags", notes.flags);
+  field("steps", state.steps);
+  field("planned_steps", state.planned_steps);
+  field("skipped_steps", state.skipped_steps);
+  field("samples_seen", state.samples_seen);
+  field("train_seconds", state.train_seconds);
+  field("contended_seconds", state.contended_seconds, kMayBeAbsent);
+  field("threads_per_stage", state.threads_per_stage, kMayBeAbsent);
+  field("since_last_test", state.since_last_test);
+  field("since_last_row", state.since_last_row, kMayBeAbsent);
+  field("fresh", state.fresh, kMayBeAbsent);
+  field("archive", state.archive, kMayBeAbsent);
+  experiments::each_field(notes.recent, field);
+  field("stages", state.stage_times);
+}
+
+History unarchived_rows(const RunState& state, const History& history) {
+  const auto& [tests, train_rows] = history;
+  return {{tests.begin() + state.archive.tests, tests.end()},
+          {train_rows.begin() + state.archive.train_rows, train_rows.end()}};
+}
+
+/// Joins the archived rows and those of the notes.
+History read_history(Notes& notes, const std::filesystem::path& archive_file) {
+  RunState& state = notes.state;
+  History history;
+  const auto append = [&](const History& rows) {
+    std::ranges::copy(rows.tests, std::back_inserter(history.tests));
+    std::ranges::copy(rows.train_rows, std::back_inserter(history.train_rows));
+  };
+  // The file may be longer than the notes say, if a later save was cut off.
+  const std::uint64_t bytes = state.archive.bytes;
+  const std::string text = bytes > 0 ? io::read_file(archive_file).substr(0, bytes) : "";
+  if (crc32c(text) != state.archive.checksum) {
+    throw InvalidArgument(fmt::format("{} is damaged", archive_file.string()));
   }
   std::istringstream lines(text);
   for (std::string line; std::getline(lines, line);) {
-    read_rows(Json::parse(line), state);
+    append(read_fields<History>(Json::parse(line), kRunFormat));
   }
-  state.archive = {state.tests.size(), state.train_rows.size(), bytes, crc32c(text)};
+  state.archive.tests = history.tests.size();
+  state.archive.train_rows = history.train_rows.size();
+  append(notes.recent);
+  return history;
 }
 
-RunState state_from(const Json& json, const std::filesystem::path& folder) {
-  RunState state{.steps = json.at("steps"),
-                 .planned_steps = json.at("planned_steps"),
-                 .skipped_steps = json.at("skipped_steps"),
-                 .samples_seen = json.at("samples_seen"),
-                 .train_seconds = json.at("train_seconds"),
-                 .contended_seconds = json.value("contended_seconds", 0.0),
-                 .threads_per_stage = json.value("threads_per_stage", 0),
-                 .since_last_test = sums_from(json.at("since_last_test")),
-                 .fresh = std::nullopt};
-  if (json.at("format_version") > 1) {
-    state.since_last_row = sums_from(json.at("since_last_row"));
-    if (!json.at("fresh").is_null()) {
-      state.fresh = sums_from(json.at("fresh"));
-    }
-  }
-  if (json.contains("archive")) {
-    read_archive(json.at("archive"), folder / kRowsFile, state);
-  }
-  read_rows(json, state);
-  for (const Json& stage : json.at("stages")) {
-    state.stage_times.push_back({.busy_seconds = stage.at("busy_seconds"),
-                                 .waiting_seconds = stage.at("waiting_seconds"),
-                                 .replays = stage.at("graph_replays"),
-                                 .captures = stage.value("graph_captures", 0)});
-  }
-  return state;
-}
-
-std::string as_text(bool on) { return on ? "on" : "off"; }
-
-template <class Item>
-std::string as_text(const std::vector<Item>& list) {
-  return list.empty() ? "not given" : fmt::to_string(fmt::join(list, ","));
-}
-
-/// Files go by their content, since the next machine may keep them elsewhere.
+/// Identifies a file by its content, because another machine may keep it elsewhere.
 std::string identify(const std::filesystem::path& file) {
   return fmt::format("a file with the checksum {:08x}", io::checksum_of(file));
 }
 
-/// The checkpoint has replaced its weights, but not the normalisation that they may bring.
+/// Of `--init`, only a stored normalisation still matters: the checkpoint has replaced the weights.
 std::string describe_init(const Config& config, const Preprocessing& preprocessing) {
   if (config.init.empty()) {
     return "not given";
@@ -164,45 +162,31 @@ std::string describe_init(const Config& config, const Preprocessing& preprocessi
                        : "given";
 }
 
-TrainingFlags flags_before_planning(const Experiment& experiment, const Config& config) {
-  const Dataset& data = experiment.data();
-
-  const Options options = pipeline_options(config, 0);
-  return {
-      {"--model", is_built_in(config.model) ? config.model : identify(config.model)},
-      {"--init", describe_init(config, experiment.task().preprocessing())},
-      {"--dtype", config.dtype},
-      // Generated pixels may differ in their last bit between maths libraries.
-      {"--data", data.synthetic()
-                     ? fmt::format("{} of side {}", data.name(), data.images(Split::test)->width)
-                     : fmt::format("samples with the checksum {:08x}", data.checksum())},
-      {"--samples", fmt::to_string(data.size(Split::train))},
-      {"--test-samples", fmt::to_string(data.size(Split::test))},
-      {"--normalize", as_text(experiment.task().preprocessing().normalization.has_value())},
-      {"--mean", as_text(config.mean)},
-      {"--std", as_text(config.stddev)},
-      {"--freeze", as_text(config.freeze)},
-      {"--loss", name_of(experiment.task().loss().kind)},
-      {"--label-smoothing", fmt::to_string(config.label_smoothing)},
-      {"--augment", as_text(config.augment)},
-      {"--stream", config.stream},
-      {"--batch-size", fmt::to_string(config.batch_size)},
-      {"--drop-last", as_text(config.drop_last)},
-      {"--no-shuffle", as_text(config.no_shuffle)},
-      {"--seed", fmt::to_string(config.seed)},
-      {"--optimizer", config.optimizer},
-      {"--lr", fmt::to_string(config.lr)},
-      {"--momentum", fmt::to_string(config.momentum.value_or(0))},
-      {"--weight-decay", fmt::to_string(weight_decay(options.optimizer))},
-      {"--clip-norm", fmt::to_string(options.clip_norm)},
-      {"--lr-schedule", config.lr_schedule},
-      {"--gamma", fmt::to_string(config.gamma.value_or(kDefaultGamma))},
-      {"--warmup-steps", fmt::to_string(config.warmup_steps)},
-      {"--on-nonfinite", config.on_nonfinite}};
+/// The table's fixed flags. Where different texts can mean the same, the meaning replaces the text.
+TrainingFlags flags_before_planning(const Experiment& experiment, const Config& config,
+                                    const Options& options) {
+  const Task& task = experiment.task();
+  const Dataset& data = task.data();
+  Config resolved = config;
+  resolved.model = is_built_in(config.model) ? config.model : identify(config.model);
+  resolved.init = describe_init(config, task.preprocessing());
+  // Generated pixels may differ in their last bit between maths libraries.
+  resolved.data = data.synthetic()
+                      ? fmt::format("{} of side {}", data.name(), data.images(Split::test)->width)
+                      : fmt::format("samples with the checksum {:08x}", data.checksum());
+  resolved.samples = data.size(Split::train);
+  resolved.test_samples = data.size(Split::test);
+  resolved.normalize = task.preprocessing().normalization.has_value();
+  resolved.loss = name_of(task.loss().kind);
+  resolved.momentum = config.momentum.value_or(SGD().momentum);
+  resolved.weight_decay = weight_decay(options.optimizer);
+  resolved.clip_norm = options.clip_norm;
+  resolved.gamma = config.gamma.value_or(kDefaultGamma);
+  return fixed_flags(resolved);
 }
 
-TrainingFlags schedule_flags(const Experiment& experiment, const Options& options,
-                             const Plan& plan) {
+TrainingFlags resolved_schedule_flags(const Experiment& experiment, const Options& options,
+                                      const Plan& plan) {
   const auto [microbatches, online, trial_steps] =
       schedule_settings(options, plan, experiment.size_to_split());
   TrainingFlags flags{{"--schedule", options.schedule},
@@ -219,7 +203,7 @@ TrainingFlags schedule_flags(const Experiment& experiment, const Options& option
 void require_flags(const SavedRun& saved, const TrainingFlags& now) {
   std::vector<std::string> changes;
   for (const auto& [flag, value] : now) {
-    // An older release's checkpoint knows nothing of later flags.
+    // The --online flags are absent if the checkpoint has another schedule.
     const auto then = saved.flags.find(flag);
     if (then != saved.flags.end() && then->second != value &&
         !(flag == "--schedule" && is_schedule(then->second) && is_exact(then->second) &&
@@ -241,35 +225,23 @@ void require_flags(const SavedRun& saved, const TrainingFlags& now) {
 
 }  // namespace
 
-void archive_rows(RunState& state, const std::filesystem::path& checkpoint_folder) {
+void archive_rows(RunState& state, const History& history,
+                  const std::filesystem::path& checkpoint_folder) {
   constexpr std::size_t kMostInNotes = 128;
-  auto& [tests, train_rows, bytes, checksum] = state.archive;
-  if (state.tests.size() - tests + state.train_rows.size() - train_rows <= kMostInNotes) {
+  const History recent = unarchived_rows(state, history);
+  if (recent.tests.size() + recent.train_rows.size() <= kMostInNotes) {
     return;
   }
-  const std::string line = unarchived_rows(state).dump() + "\n";
+  const std::string line = write_fields(recent).dump() + "\n";
   io::create_folder(checkpoint_folder);
-  io::append_durably(checkpoint_folder / kRowsFile, bytes, line);
-  state.archive = {state.tests.size(), state.train_rows.size(), bytes + line.size(),
-                   crc32c(line, checksum)};
+  io::append_durably(checkpoint_folder / kRowsFile, state.archive.bytes, line);
+  state.archive = {history.tests.size(), history.train_rows.size(),
+                   state.archive.bytes + line.size(), crc32c(line, state.archive.checksum)};
 }
 
-std::string to_notes(const TrainingFlags& flags, const RunState& state) {
-  Json json = kRunFormat.header();
-  json["flags"] = flags;
-  json["steps"] = state.steps;
-  json["planned_steps"] = state.planned_steps;
-  json["skipped_steps"] = state.skipped_steps;
-  json["samples_seen"] = state.samples_seen;
-  json["train_seconds"] = state.train_seconds;
-  json["contended_seconds"] = state.contended_seconds;
-  json["threads_per_stage"] = state.threads_per_stage;
-  json["since_last_test"] = sums_json(state.since_last_test);
-  json["since_last_row"] = sums_json(state.since_last_row);
-  json["fresh"] = state.fresh ? sums_json(*state.fresh) : Json();
-  json["archive"] = {{"bytes", state.archive.bytes}, {"crc32c", state.archive.checksum}};
-  json.update(unarchived_rows(state));
-  json["stages"] = stages_json(state.stage_times);
+std::string to_notes(const TrainingFlags& flags, const RunState& state, const History& history) {
+  const Json json =
+      write_fields(Notes{flags, state, unarchived_rows(state, history)}, kRunFormat.header());
   return json.dump(-1, ' ', /*ensure_ascii=*/true, Json::error_handler_t::replace);
 }
 
@@ -281,11 +253,17 @@ std::optional<SavedRun> find_saved_run(const std::filesystem::path& run_folder) 
   }
   try {
     const Json json = kRunFormat.parse(checkpoint->notes);
+    auto notes = read_fields<Notes>(json, kRunFormat);
+    if (!json.contains("fresh")) {
+      notes.state.fresh.reset();
+    }
+    History history = read_history(notes, folder / kRowsFile);
     return SavedRun{.folder = folder,
                     .plan = checkpoint->plan,
                     .online = checkpoint->online,
-                    .flags = json.at("flags").get<TrainingFlags>(),
-                    .state = state_from(json, folder),
+                    .flags = notes.flags,
+                    .state = notes.state,
+                    .history = std::move(history),
                     .format = json.at("format_version")};
   } catch (const std::exception& error) {
     throw InvalidArgument(
@@ -296,8 +274,8 @@ std::optional<SavedRun> find_saved_run(const std::filesystem::path& run_folder) 
 
 TrainingFlags training_flags(const Experiment& experiment, const Config& config,
                              const Options& options, const Plan& plan) {
-  TrainingFlags flags = flags_before_planning(experiment, config);
-  flags.merge(schedule_flags(experiment, options, plan));
+  TrainingFlags flags = flags_before_planning(experiment, config, options);
+  flags.merge(resolved_schedule_flags(experiment, options, plan));
   return flags;
 }
 
@@ -309,10 +287,11 @@ Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& e
   config.online_damping = config.online_damping.value_or(saved.online.damping);
   config.online_reach = config.online_reach.value_or(saved.online.reach);
   config.online_ramp = config.online_ramp.value_or(saved.online.ramp);
-  // These two stay open if that comes to the same, since they then also suit a short batch.
+  // These two are set only if the default differs, because a default also adapts to a short batch.
   const auto pin = [&](const char* flag, std::optional<int>& field) {
     const std::string& then = saved.flags.at(flag);
-    if (!field && schedule_flags(experiment, pipeline_options(config, 0), plan).at(flag) != then) {
+    if (!field &&
+        resolved_schedule_flags(experiment, pipeline_options(config, 0), plan).at(flag) != then) {
       field = std::stoi(then);
     }
   };
@@ -323,16 +302,12 @@ Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& e
 
 void require_same_training(const SavedRun& saved, const Experiment& experiment,
                            const Config& config) {
-  // What format 1 had no flags for.
-  SavedRun complete = saved;
+  // A checkpoint that is older than a flag was trained with that flag's default.
   const bool has_real_targets =
       experiment.task().rows(Split::train, 0, 1).target.tensor().is_floating_point();
-  complete.flags.insert({{"--mean", "not given"},
-                         {"--std", "not given"},
-                         {"--freeze", "not given"},
-                         {"--loss", has_real_targets ? "mse" : "cross-entropy"},
-                         {"--label-smoothing", "0"}});
-  require_flags(complete, flags_before_planning(experiment, config));
+  SavedRun complete = saved;
+  complete.flags.merge(fixed_flags({.loss = has_real_targets ? "mse" : "cross-entropy"}));
+  require_flags(complete, flags_before_planning(experiment, config, pipeline_options(config, 0)));
   if (experiment.steps() < saved.state.steps) {
     throw InvalidArgument(
         fmt::format("cannot resume from {}: it is at step {}, but {} ends the run at step {}",
@@ -343,7 +318,7 @@ void require_same_training(const SavedRun& saved, const Experiment& experiment,
 
 void require_same_schedule(const SavedRun& saved, const Experiment& experiment,
                            const Options& options, const Plan& plan) {
-  require_flags(saved, schedule_flags(experiment, options, plan));
+  require_flags(saved, resolved_schedule_flags(experiment, options, plan));
 }
 
 }  // namespace millrace::experiments

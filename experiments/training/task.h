@@ -24,10 +24,10 @@ class Task {
 
   /// A new copy of the model, on the CPU, with the starting weights.
   [[nodiscard]] Network fresh_network() const;
-  /// `count` samples from `first` on, or as many as there are, without augmentation.
+  /// Gives `count` samples from `first` on, or as many as are left, without augmentation.
   [[nodiscard]] Batch rows(Split split, std::int64_t first, std::int64_t count) const;
 
-  /// For the files of the trained weights.
+  /// The metadata to store with the trained weights.
   [[nodiscard]] Metadata metadata() const;
   /// Lines that name the model, the data and the loss.
   [[nodiscard]] std::string describe() const;

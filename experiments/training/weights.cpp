@@ -29,7 +29,8 @@ Json parse_entry(const std::string& text) {
   return Json::parse(text, nullptr, /*allow_exceptions=*/false);
 }
 
-/// A TorchScript file lists the buffers that `state_dict()` leaves out as it does all others.
+/// Adds the model's own values for buffers that the weights lack. A TorchScript file does not mark
+/// which buffers `state_dict()` leaves out.
 void add_nonpersistent_buffers(NamedTensors& weights, const Network& model) {
   std::vector<std::string> added;
   for (const Layer& layer : flatten(*model.net)) {

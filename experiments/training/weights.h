@@ -17,7 +17,7 @@ namespace millrace::experiments {
 Metadata weights_metadata(const Config& config, const Dataset& data,
                           const Preprocessing& preprocessing);
 
-/// If so, whatever preprocessing it does not name was not done.
+/// Whether a millrace program wrote the weights. Their metadata then names all the preprocessing.
 bool is_from_a_run(const Metadata& stored);
 
 /// Throws InvalidArgument.
@@ -26,14 +26,14 @@ DataExpectations stored_expectations(const Metadata& stored);
 /// Adds the loss's flags that the training had, unless others are given. Throws InvalidArgument.
 Config with_stored_loss(Config config, const Metadata& stored);
 
-/// A phrase, if both name their classes and the names differ.
+/// Describes the first difference between the class names of the weights and of the data, if any.
 std::optional<std::string> class_mismatch(const Metadata& stored, const Dataset& data);
 
-/// By the metadata and shapes of `init`, which may be empty, and by a TorchScript model's first
-/// weight. Throws InvalidArgument.
+/// Finds what data the model takes, from the metadata and shapes of `init`, which may be empty, and
+/// from a TorchScript model's first weight. Throws InvalidArgument.
 DataExpectations expectations_of(const Config& config, const TensorFile& init);
 
-/// The tensors to load from the `--init` file. It tells the user what it leaves out. Throws
+/// Picks the tensors to load from the `--init` file, and tells the user what it leaves out. Throws
 /// InvalidArgument.
 NamedTensors select_weights(const Config& config, Use use, const NamedTensors& file,
                             const Network& model);

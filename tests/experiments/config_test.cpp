@@ -4,7 +4,7 @@
 #include <vector>
 
 #include "experiments/cli/command_line.h"
-#include "experiments/results/summary.h"
+#include "experiments/cli/flags.h"
 #include "experiments/training/pipeline_options.h"
 #include "tests/experiments/helpers.h"
 
@@ -21,9 +21,9 @@ class ConfigFile : public FolderTest {
 };
 
 TEST_F(ConfigFile, MeansWhatTheFlagsMeanHoweverItIsWritten) {
-  const Json expected = training_flags_json(
-      load("format-version: 1", {"--batch-size=64", "--lr=0.001", "--normalize", "--balance=3,-1",
-                                 "--epochs=2", "--tf32=off"}));
+  const Json expected = flags_json(
+      Program::train, load("format-version: 1", {"--batch-size=64", "--lr=0.001", "--normalize",
+                                                 "--balance=3,-1", "--epochs=2", "--tf32=off"}));
   for (
       const char* text :
       {"batch-size: 64\nlr: 1e-3\nnormalize: true\nbalance: [3, -1]\nepochs: 2\ntf32: "
@@ -34,7 +34,7 @@ TEST_F(ConfigFile, MeansWhatTheFlagsMeanHoweverItIsWritten) {
        "---\nformat_version: 1\n'batch-size': \"64\"\nlr: .001\nnormalize: True\nbalance: "
        "3,-1\nepochs: 2\ntf32: Off\naugment: no\n...\n",
        R"({"batch_size": 64, "lr": 0.001, "normalize": true, "balance": [3, -1], "epochs": 2, "tf32": "off"})"}) {
-    EXPECT_EQ(training_flags_json(load(text)), expected) << text;
+    EXPECT_EQ(flags_json(Program::train, load(text)), expected) << text;
   }
 }
 

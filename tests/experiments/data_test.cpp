@@ -9,7 +9,7 @@
 
 #include "experiments/data/batch.h"
 #include "experiments/data/device_images.h"
-#include "experiments/data/formats/shapes.h"
+#include "experiments/data/formats/image_dataset.h"
 #include "experiments/data/prefetcher.h"
 #include "experiments/data/sampler.h"
 #include "tests/experiments/helpers.h"

@@ -10,6 +10,7 @@
 
 #include "experiments/cli/command_line.h"
 #include "experiments/cli/console.h"
+#include "experiments/cli/flags.h"
 #include "experiments/cli/parsers.h"
 #include "experiments/results/summary.h"
 #include "experiments/results/terminal.h"
@@ -79,6 +80,29 @@ TEST(Flags, ARefusalNamesTheCauseOrTheFix) {
     EXPECT_THAT([&] { parse(each.first); }, is_refused_with(each.second)) << each.first;
   }
   EXPECT_THAT([] { parse("--schedule online,online", Program::compare); }, is_refused_with("once"));
+}
+
+TEST(Flags, OneRowServesTheSummaryTheRanksAndTheCheckpoint) {
+  const Config config = parse(
+      "--warmup-steps 7 --lr 1e-5 --mean 0.5,1 --std 1 --out a --mirror b "
+      "--download --dataset mnist --data c --layout channels-last");
+  const Json options = flags_json(Program::train, config);
+  EXPECT_EQ(options.at("warmup_steps"), 7);
+  EXPECT_EQ(options.at("layout"), "channels-last");
+  EXPECT_EQ(options.at("out"), "a");
+  EXPECT_TRUE(options.at("steps").is_null());
+  EXPECT_FALSE(options.contains("mirror"));
+
+  const Json shared = shared_flags(Program::train, config);
+  EXPECT_EQ(shared.at("--warmup-steps"), 7);
+  EXPECT_FALSE(shared.contains("--out"));
+
+  using testing::Pair;
+  EXPECT_THAT(fixed_flags(config),
+              testing::IsSupersetOf({Pair("--warmup-steps", "7"), Pair("--lr", "1e-05"),
+                                     Pair("--mean", "0.5,1"), Pair("--augment", "off"),
+                                     Pair("--freeze", "not given")}));
+  EXPECT_FALSE(fixed_flags(config).contains("--epochs"));
 }
 
 // The references are the recurrences that torch.optim.lr_scheduler steps through.
@@ -151,8 +175,7 @@ Summary finished(const std::string& schedule, Status status, double seconds) {
           .synthetic = true,
           .plan = {.balance = {14}},
           .status = status,
-          .samples_seen = 1000,
-          .train_seconds = seconds,
+          .state = {.samples_seen = 1000, .train_seconds = seconds},
           .test_samples = 10,
           .test = Score{.loss = 0.25, .accuracy = 0.9}};
 }

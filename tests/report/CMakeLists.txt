@@ -1,4 +1,4 @@
 millrace_add_tests(report_tests
   SOURCES drawing_test.cpp events_test.cpp page_test.cpp
-  DEPENDS millrace_experiments)
+  DEPENDS millrace_results)
 millrace_unity(report_tests)

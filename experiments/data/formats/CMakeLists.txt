@@ -6,7 +6,6 @@ millrace_add_library(millrace_datasets
     download.cpp
     http.cpp
     image_dataset.cpp
-    image_decoder.cpp
     image_file.cpp
     image_folder.cpp
     jpeg_decoder.cpp
@@ -17,7 +16,6 @@ millrace_add_library(millrace_datasets
     png_decoder.cpp
     resize.cpp
     shapes.cpp
-    split_folders.cpp
     splits.cpp
   DEPENDS
     millrace_util

@@ -25,14 +25,14 @@ struct RemoteFile {
   std::string name;
   /// The server may send no more than this.
   std::int64_t bytes;
-  /// In lower-case hexadecimal. Any of them will do.
+  /// The accepted checksums, in lower-case hexadecimal.
   std::vector<std::string> sha256;
 };
 
 struct RetryPolicy {
-  /// In a row that get no further.
+  /// How many attempts in a row may fail without getting further.
   int attempts = 4;
-  /// Before the second attempt. It doubles with each further one.
+  /// The pause before the second attempt. It doubles with each further one.
   std::chrono::milliseconds pause{1000};
   /// For connecting, and for a transfer that stands still.
   std::chrono::seconds timeout{30};

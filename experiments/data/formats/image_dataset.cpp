@@ -12,12 +12,11 @@
 
 #include "experiments/data/formats/archive.h"
 #include "experiments/data/formats/cifar10.h"
+#include "experiments/data/formats/class_folders.h"
 #include "experiments/data/formats/image_folder.h"
 #include "experiments/data/formats/limits.h"
 #include "experiments/data/formats/mnist.h"
 #include "experiments/data/formats/resize.h"
-#include "experiments/data/formats/shapes.h"
-#include "experiments/data/formats/split_folders.h"
 
 namespace millrace::experiments {
 namespace {

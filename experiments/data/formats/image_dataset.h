@@ -19,7 +19,7 @@ struct Images {
   std::int64_t width = 0;
   std::vector<std::uint8_t> pixels{};
   std::vector<std::int64_t> labels{};
-  /// In place of `pixels`, for images of more than 8 bits. White is 65535.
+  /// Replaces `pixels` for images of more than 8 bits. White is 65535.
   std::vector<std::uint16_t> deep_pixels{};
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(labels); }
@@ -30,7 +30,7 @@ struct Images {
     deep_pixels.empty() ? use(std::span(pixels)) : use(std::span(deep_pixels));
   }
 
-  /// Of what `with_pixels` gives.
+  /// One channel of one image, within the pixels that `with_pixels` gives.
   template <class Pixel>
   [[nodiscard]] std::span<Pixel> plane(std::span<Pixel> all, std::int64_t image,
                                        std::int64_t channel) const {
@@ -46,9 +46,9 @@ struct ImageDataset {
   Images test{};
   /// What the user should know about how the files were read, a line each.
   std::vector<std::string> notes{};
-  /// By label, where the user has named them.
+  /// The name of each label, if the user has named the classes.
   std::vector<std::string> class_names{};
-  /// Of the test images' files, if there are any.
+  /// The names of the test images' files, if they came from files of their own.
   std::vector<std::string> test_names{};
   /// Whether `test` is a validation split, with a test split left for later.
   bool validates = false;
@@ -90,12 +90,16 @@ struct DataRequest {
   bool is_final_test = false;
   /// The test samples need no labels.
   bool predicts = false;
-  /// As the training's ImageDataset had them.
+  /// These two come from the training's ImageDataset, through the weights' metadata.
   std::vector<std::string> class_names{};
   std::string held_out_from{};
 };
 
 /// Throws InvalidArgument, naming the file and what is wrong with it.
 ImageDataset load_dataset(const DataRequest& request);
+
+/// The built-in data set: 32×32 colour images of ten kinds of figure, among clutter, at any
+/// position, size and angle. An image depends only on its split and its index.
+ImageDataset make_shapes(const SampleLimits& limits);
 
 }  // namespace millrace::experiments

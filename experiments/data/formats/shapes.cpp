@@ -1,9 +1,8 @@
-#include "experiments/data/formats/shapes.h"
-
 #include <algorithm>
 #include <array>
 #include <cmath>
 
+#include "experiments/data/formats/image_dataset.h"
 #include "experiments/data/formats/random.h"
 
 namespace millrace::experiments {

@@ -19,17 +19,18 @@ Part part_named(const std::string& name);
 /// What is left of a name without the word for its part: "mnist" of "mnist_train".
 std::string rest_of_name(const std::string& name);
 
-/// The one of `paths` whose stem names `part`. Of several, that which says nothing more wins; if
-/// there is none such, it throws InvalidArgument.
+/// The path whose stem names `part`. Of several, the one with nothing else in its name wins. Throws
+/// InvalidArgument if that does not decide.
 std::optional<std::filesystem::path> path_of_part(std::span<const std::filesystem::path> paths,
                                                   Part part);
 
 // Choosing some of a data set's samples, so that each class gets its part.
 
-/// The samples' numbers, with the classes taking turns.
+/// The samples' indices in round-robin order of their classes.
 std::vector<std::int64_t> in_turns(std::span<const std::int64_t> labels);
 
-/// The first `count` samples; in turns, if that leaves some out and they are grouped by class.
+/// The first `count` samples. If they are sorted by class, it takes them round-robin, so that no
+/// class is missing.
 std::vector<std::int64_t> first_samples(std::span<const std::int64_t> labels, std::int64_t count);
 
 /// Marks the last tenth of each class, rounded so that they add up to a tenth of all, and at least

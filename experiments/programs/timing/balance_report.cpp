@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 
+#include "experiments/cli/flags.h"
 #include "experiments/cli/table.h"
 #include "experiments/results/summary.h"
 #include "experiments/results/terminal.h"
@@ -24,22 +25,13 @@ Json milliseconds_json(std::optional<double> seconds) {
   return seconds ? Json(1000 * *seconds) : Json();
 }
 
-std::optional<double> measured_step(const BalanceStudy::Entry& entry) {
-  return entry.measured ? std::optional(entry.measured->step_seconds()) : std::nullopt;
-}
-
-std::optional<double> measured_bytes(const BalanceStudy& study, int stage) {
-  return study.measured_bytes.empty() ? std::nullopt : study.measured_bytes[stage];
-}
-
 std::string layers_of_stage(const Plan& plan, int stage) {
   std::vector<std::string> chunks;
-  for (int chunk = 0, first = 0; chunk < std::ssize(plan.balance); first += plan.balance[chunk++]) {
-    const int count = plan.balance[chunk];
-    if (chunk % plan.stages() == stage) {
-      chunks.push_back(count == 1 ? plan.layers[first]
-                                  : fmt::format("{} to {} ({})", plan.layers[first],
-                                                plan.layers[first + count - 1], count));
+  for (const auto& [owner, layers, seconds] : chunks_of(plan)) {
+    if (owner == stage) {
+      chunks.push_back(layers.size() == 1 ? layers.front()
+                                          : fmt::format("{} to {} ({})", layers.front(),
+                                                        layers.back(), layers.size()));
     }
   }
   return fmt::format("{}", fmt::join(chunks, ", "));
@@ -107,6 +99,14 @@ std::string strategy_table(const BalanceStudy& study) {
 
 }  // namespace
 
+std::optional<double> measured_step(const BalanceStudy::Entry& entry) {
+  return entry.measured ? std::optional(entry.measured->step_seconds()) : std::nullopt;
+}
+
+std::optional<double> measured_bytes(const BalanceStudy& study, int stage) {
+  return study.measured_bytes.empty() ? std::nullopt : study.measured_bytes[stage];
+}
+
 std::string describe_cluster(const Config& config, const BalanceStudy& study) {
   const Profile& profile = study.planning.profile;
   const Candidate& candidate = study.planning.candidate;
@@ -146,7 +146,7 @@ std::string balance_tables(const BalanceStudy& study) {
 
 std::string to_json(const Config& config, const BalanceStudy& study) {
   const Planning& planning = study.planning;
-  Json json = start_summary("completed");
+  Json json = start_summary(Status::completed);
   json["prediction"] = !study.ours().measured;
   json["model"] = planning.profile.model;
   json["batch_size"] = planning.candidate.batch_size;
@@ -181,7 +181,7 @@ std::string to_json(const Config& config, const BalanceStudy& study) {
          {"predicted_step_ms", milliseconds_json(entry.estimate.step_seconds)},
          {"measured_step_ms", milliseconds_json(measured_step(entry))}});
   }
-  json["options"] = timing_flags_json(config);
+  json["options"] = flags_json(Program::balance, config);
   return dump_json(json);
 }
 

@@ -6,6 +6,10 @@
 
 namespace millrace::experiments {
 
+// These are empty in a prediction.
+std::optional<double> measured_step(const BalanceStudy::Entry& entry);
+std::optional<double> measured_bytes(const BalanceStudy& study, int stage);
+
 // No text for people ends in a newline.
 
 /// What a prediction is of, and what it assumes.

@@ -24,8 +24,8 @@ struct Axis {
   [[nodiscard]] double place(double value) const { return 100 * (value - low) / (high - low); }
 };
 
-/// From `low` to `high`, or around them if they are as good as equal, with ticks at round numbers.
-/// Labels count in `unit`s and end in `suffix`.
+/// An axis from `low` to `high`, with ticks at round numbers. If the two are nearly equal, it
+/// extends around them. Labels count in `unit`s and end in `suffix`.
 Axis axis_over(double low, double high, double unit = 1, const char* suffix = "");
 /// The same, but widened to begin and end with a tick.
 Axis axis_around(double low, double high, double unit = 1, const char* suffix = "");
@@ -39,7 +39,7 @@ Html vertical_scale(const Axis& axis);
 struct Point {
   double x;
   double y;
-  /// Of y. Above 0, the point gets an error bar.
+  /// The standard error of y. Above 0, the point gets an error bar.
   double error = 0;
 };
 
@@ -47,13 +47,13 @@ struct Line {
   std::string name{};
   /// Classes of report.css.
   std::string style{};
-  /// In order of x. One that is not finite leaves a gap.
+  /// In order of x. A point that is not finite leaves a gap.
   std::vector<Point> points{};
 };
 
 struct Dimension {
   Axis axis;
-  /// For the title of a point.
+  /// Formats a value for a point's tooltip.
   std::string (*describe)(double);
   const char* preposition = "after";
 };
@@ -62,7 +62,7 @@ struct Dimension {
 Html line_chart(const std::string& label, const std::vector<Line>& lines, const Dimension& x,
                 const Dimension& y);
 
-/// At most 3 points for each of `buckets`, with the ends, the peaks, the troughs and the gaps.
+/// Keeps at most 3 points for each of `buckets`: the peak, the trough and a gap. The ends stay too.
 std::vector<Point> thinned(const std::vector<Point>& points, std::size_t buckets);
 
 }  // namespace millrace::experiments::report

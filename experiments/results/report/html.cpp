@@ -6,17 +6,19 @@
 #include <cmath>
 #include <initializer_list>
 
+#include "runtime/util/json_fields.h"
+
 namespace millrace::experiments::report {
 namespace {
 
 struct Unit {
   double size;
   const char* name;
-  /// How many of it there must be.
+  /// The unit is used from this many of it on.
   double least = 1;
 };
 
-/// Three digits, in the last of `units` that `value` reaches.
+/// Shows three digits, in the largest of `units` that `value` reaches.
 std::string in_units(double value, std::initializer_list<Unit> units) {
   if (!std::isfinite(value)) {
     return "";
@@ -27,6 +29,13 @@ std::string in_units(double value, std::initializer_list<Unit> units) {
   }
   const double count = value / unit.size;
   return fmt::format("{:.{}f} {}", count, count < 10 ? 2 : (count < 100 ? 1 : 0), unit.name);
+}
+
+std::string with_valid_utf8(std::string_view bytes) {
+  if (std::ranges::all_of(bytes, [](unsigned char byte) { return byte < 0x80; })) {
+    return std::string(bytes);
+  }
+  return Json::parse(dump_json(bytes)).get<std::string>();
 }
 
 }  // namespace
@@ -75,7 +84,7 @@ std::string byte_size(double bytes) {
 
 std::string escaped(std::string_view text) {
   std::string markup;
-  for (const char byte : text) {
+  for (const char byte : with_valid_utf8(text)) {
     const bool is_control = static_cast<unsigned char>(byte) < ' ' || byte == '\x7f';
     if (is_control && byte != '\n' && byte != '\t') {
       markup += "\uFFFD";

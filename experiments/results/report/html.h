@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include <limits>
+#include <optional>
 #include <string>
 #include <string_view>
 #include <type_traits>
@@ -10,13 +12,18 @@
 
 namespace millrace::experiments::report {
 
-// Numbers as people read them. Each gives an empty text for one that is not finite.
+/// Stands for a number that is absent.
+inline constexpr double kUnknown = std::numeric_limits<double>::quiet_NaN();
+
+inline double or_unknown(std::optional<double> value) { return value.value_or(kUnknown); }
+
+// These format numbers for people. Each gives an empty text for a number that is not finite.
 
 /// Such as "32,000".
 std::string whole(double value);
 /// Such as "2 stages".
 std::string count_of(double count, std::string_view singular, std::string_view plural);
-/// At least four digits.
+/// Shows at least four digits.
 std::string decimal(double value);
 std::string percent(double share, int decimals = 1);
 /// Such as "1.52×".
@@ -35,7 +42,7 @@ struct Html {
   }
 };
 
-/// Safe between tags and in a quoted attribute.
+/// Makes text safe between tags and in a quoted attribute. It also replaces invalid UTF-8.
 std::string escaped(std::string_view text);
 
 template <class Value>
@@ -59,7 +66,7 @@ Html html(fmt::format_string<decltype(as_markup(std::declval<Values>()))...> pat
 
 Html text(std::string_view text);
 
-/// Nothing, if there is no `body`.
+/// Is empty if `body` is.
 Html section(std::string_view heading, std::string_view note, const Html& body);
 
 struct Column {

@@ -2,40 +2,45 @@
 #include <cmath>
 
 #include "experiments/results/report/html.h"
-#include "experiments/results/report/sections.h"
+#include "experiments/results/report/page.h"
 
 namespace millrace::experiments::report {
 namespace {
 
 std::string rate_text(double rate) { return rate < 100 ? decimal(rate) : whole(rate); }
 
-Cells row_of(const RunResult& run, bool has_target) {
+Cells run_row(const ShownRun& shown) {
+  const Summary& run = shown.summary;
   const Html status = html("<span class='status {}'>{}</span>",
-                           run.status == "completed" ? "good" : "poor", run.status);
+                           run.status == Status::completed ? "good" : "poor", name_of(run.status));
+  const bool is_absent = run.status == Status::absent;
   const auto figure = [&](const std::string& value) {
-    return run.status == "skipped" ? Html() : text(value);
+    return is_absent || run.status == Status::skipped ? Html() : text(value);
   };
-  const bool has_missed = has_target && run.samples > 0 && std::isnan(run.seconds_to_target);
-  return {legend_key(run),
-          text(whole(run.stage_count) +
-               (run.replicas > 1 ? " × " + whole(run.replicas) + " replicas" : "")),
-          figure(percent(run.test_accuracy, 2)),
-          figure(decimal(run.test_loss)),
-          figure(percent(run.fresh_accuracy, 2)),
-          figure(factor(run.speed_up) + (run.speed_up_contended ? "*" : "")),
-          figure(rate_text(run.samples_per_second)),
-          figure(whole(run.samples)),
-          figure(duration(run.seconds)),
-          figure(has_missed ? "not reached" : duration(run.seconds_to_target)),
+  const Score test = run.test.value_or(Score{.loss = kUnknown});
+  const std::optional<Metrics> reached = run.target_reached();
+  const bool has_target = run.config.target_accuracy && run.state.samples_seen > 0;
+  const std::string replicas =
+      run.plan.replicas > 1 ? " × " + whole(run.plan.replicas) + " replicas" : "";
+  return {legend_key(shown),
+          text(is_absent ? "" : whole(run.plan.stages()) + replicas),
+          figure(percent(or_unknown(test.accuracy), 2)),
+          figure(decimal(test.loss)),
+          figure(percent(or_unknown(run.fresh_accuracy()), 2)),
+          figure(factor(or_unknown(shown.speed_up)) + (shown.speed_up_contended ? "*" : "")),
+          figure(rate_text(or_unknown(run.samples_per_second()))),
+          figure(whole(run.state.samples_seen)),
+          figure(duration(run.state.train_seconds)),
+          figure(reached ? duration(reached->seconds) : (has_target ? "not reached" : "")),
           status};
 }
 
-Html remark_on_microbatches(const Results& results) {
+Html remark_on_microbatches(const Page& page) {
   std::string splits;
-  for (const RunResult& run : results.runs) {
-    if (run.microbatches > 1) {
-      splits += fmt::format("{}{} under {}", splits.empty() ? "" : ", ", whole(run.microbatches),
-                            run.name);
+  for (const ShownRun& run : page.runs) {
+    if (run.summary.microbatches > 1) {
+      splits += fmt::format("{}{} under {}", splits.empty() ? "" : ", ",
+                            whole(run.summary.microbatches), run.name);
     }
   }
   if (splits.empty()) {
@@ -45,15 +50,15 @@ Html remark_on_microbatches(const Results& results) {
               splits);
 }
 
-Html remark_on_contention(const Results& results) {
-  if (std::ranges::none_of(results.runs, &RunResult::speed_up_contended)) {
+Html remark_on_contention(const Page& page) {
+  if (std::ranges::none_of(page.runs, &ShownRun::speed_up_contended)) {
     return {};
   }
   std::string shares;
-  for (const RunResult& run : results.runs) {
-    if (std::isfinite(run.contention)) {
-      shares += fmt::format("{}{} under {}", shares.empty() ? "" : ", ", percent(run.contention),
-                            run.name);
+  for (const ShownRun& run : page.runs) {
+    if (run.summary.status != Status::absent) {
+      shares += fmt::format("{}{} under {}", shares.empty() ? "" : ", ",
+                            percent(run.summary.contention()), run.name);
     }
   }
   return html(
@@ -62,20 +67,22 @@ Html remark_on_contention(const Results& results) {
       shares);
 }
 
-Html training_results(const Results& results) {
+Html training_results(const Page& page) {
   std::vector<Cells> rows;
   Html remarks;
-  for (const RunResult& run : results.runs) {
-    rows.push_back(row_of(run, std::isfinite(results.target_accuracy)));
-    if (!run.reason.empty()) {
-      remarks += html("<p class='remark'><b>{} {}:</b> {}</p>", run.name, run.status, run.reason);
+  for (const ShownRun& run : page.runs) {
+    rows.push_back(run_row(run));
+    if (!run.summary.reason.empty()) {
+      remarks += html("<p class='remark'><b>{} {}:</b> {}</p>", run.name,
+                      name_of(run.summary.status), run.summary.reason);
     }
   }
-  if (results.kind == Results::Kind::comparison) {
-    remarks += remark_on_contention(results);
-    remarks += remark_on_microbatches(results);
+  if (page.kind == Page::Kind::comparison) {
+    remarks += remark_on_contention(page);
+    remarks += remark_on_microbatches(page);
   }
-  const Html figures = table({{results.kind == Results::Kind::study ? "Run" : "Schedule", "label"},
+  const double target = or_unknown(page.setup.config.target_accuracy);
+  const Html figures = table({{page.kind == Page::Kind::study ? "Run" : "Schedule", "label"},
                               {"Stages"},
                               {"Test accuracy", "number strong"},
                               {"Test loss"},
@@ -84,17 +91,17 @@ Html training_results(const Results& results) {
                               {"Samples/s"},
                               {"Samples"},
                               {"Time"},
-                              {fmt::format("Time to {:.4g}%", 100 * results.target_accuracy)},
+                              {fmt::format("Time to {:.4g}%", 100 * target)},
                               {"Status"}},
                              rows);
   std::string note = "Times leave out start-up and tests.";
-  if (results.kind == Results::Kind::comparison) {
+  if (page.kind == Page::Kind::comparison) {
     note = "The same starting weights, samples and cores for every run. " + note;
   }
-  if (results.kind == Results::Kind::study) {
+  if (page.kind == Page::Kind::study) {
     note = "Each has a report of its own, in the folder of its name. " + note;
   }
-  return section(results.kind == Results::Kind::study ? "Runs" : "Results", note,
+  return section(page.kind == Page::Kind::study ? "Runs" : "Results", note,
                  html("<div class='card'>{}{}</div>", figures, remarks));
 }
 
@@ -103,27 +110,26 @@ Html tile(std::string_view name, const std::string& value) {
                        : html("<div class='card'><dt>{}</dt><dd>{}</dd></div>\n", name, value);
 }
 
-Html balance_results(const Results& results) {
-  const bool is_prediction = results.kind == Results::Kind::prediction;
-  const double step = is_prediction ? results.predicted_step : results.measured_step;
-  const double error = results.predicted_step / results.measured_step - 1;
-  Html tiles = tile("Predicted step", duration(results.predicted_step));
-  tiles += tile("Measured step", duration(results.measured_step));
+Html balance_results(const BalanceFigures& balance) {
+  const auto& [predicted, measured] = balance.step;
+  const double error = predicted / or_unknown(measured) - 1;
+  Html tiles = tile("Predicted step", duration(predicted));
+  tiles += tile("Measured step", duration(or_unknown(measured)));
   tiles +=
       tile("Prediction off by", std::isfinite(error) ? fmt::format("{:+.1f}%", 100 * error) : "");
-  tiles += tile("Samples/s", rate_text(results.batch_size / step));
-  tiles += tile("Busiest stage", whole(results.bottleneck));
-  tiles += tile("Stages idle", percent(results.idle_share));
+  tiles += tile("Samples/s", rate_text(balance.batch_size / measured.value_or(predicted)));
+  tiles += tile("Busiest stage", whole(balance.bottleneck));
+  tiles += tile("Stages idle", percent(balance.idle_share));
   return section("Results",
-                 is_prediction ? "Every figure is predicted from a profile; nothing was run."
-                               : "Measured in the steady state, on random input.",
+                 measured ? "Measured in the steady state, on random input."
+                          : "Every figure is predicted from a profile; nothing was run.",
                  html("<dl class='tiles'>\n{}</dl>", tiles));
 }
 
 }  // namespace
 
-Html results_section(const Results& results) {
-  return results.has_trained() ? training_results(results) : balance_results(results);
+Html results_section(const Page& page) {
+  return page.has_trained() ? training_results(page) : balance_results(*page.balance);
 }
 
 }  // namespace millrace::experiments::report

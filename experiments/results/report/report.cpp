@@ -1,96 +1,101 @@
 #include "experiments/results/report/report.h"
 
-#include <algorithm>
+#include <millrace/error.h>
+#include <millrace/system.h>
 
+#include <fmt/ranges.h>
+
+#include <algorithm>
+#include <ranges>
+
+#include "experiments/cli/console.h"
+#include "experiments/cli/flags.h"
 #include "experiments/results/report/html.h"
-#include "experiments/results/report/sections.h"
+#include "experiments/results/report/page.h"
+#include "experiments/results/run_folder.h"
+#include "runtime/schedule/trace.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace report {
 namespace {
 
-const char* purpose_of(Results::Kind kind) {
+const char* purpose_of(Page::Kind kind) {
   switch (kind) {
-    case Results::Kind::training:
+    case Page::Kind::training:
       return "training run";
-    case Results::Kind::comparison:
+    case Page::Kind::comparison:
       return "comparison of schedules";
-    case Results::Kind::study:
+    case Page::Kind::study:
       return "study of schedules and stages";
-    case Results::Kind::balance:
+    case Page::Kind::balance:
       return "stage balance";
-    case Results::Kind::prediction:
+    case Page::Kind::prediction:
       return "predicted stage balance";
   }
   return "";
 }
 
-std::string subject_of(const Results& results) {
-  if (results.model.empty()) {
-    return "No results yet";
-  }
-  return results.dataset.empty() ? results.model : results.model + " on " + results.dataset;
+std::string subject_of(const Page& page) {
+  return page.has_trained() ? page.setup.config.model + " on " + page.setup.dataset
+                            : page.balance->model;
 }
 
-std::string devices_of(const Results& results) {
+std::string devices_of(const Page& page) {
   std::vector<std::string> devices;
-  for (const RunResult& run : results.runs) {
-    for (const StageFigures& stage : run.stages) {
-      if (std::ranges::count(devices, stage.device) == 0) {
-        devices.push_back(stage.device);
+  for (const ShownRun& run : page.runs) {
+    const Plan& plan = run.summary.plan;
+    for (const std::string& device : plan.devices | std::views::take(plan.stages())) {
+      if (std::ranges::count(devices, device) == 0) {
+        devices.push_back(device);
       }
     }
   }
-  if (devices.size() > 4) {
-    return count_of(devices.size(), "device", "devices");
-  }
-  std::string list;
-  for (const std::string& device : devices) {
-    list += (list.empty() ? "" : ", ") + device;
-  }
-  return list;
+  return devices.size() > 4 ? count_of(devices.size(), "device", "devices")
+                            : fmt::to_string(fmt::join(devices, ", "));
 }
 
-Html page_header(const Results& results) {
+Html page_header(const Page& page) {
   Html facts;
-  if (results.synthetic) {
+  if (page.setup.synthetic) {
     facts += html("<li class='warning'>synthetic data</li>");
   }
-  if (results.kind == Results::Kind::prediction) {
+  if (page.kind == Page::Kind::prediction) {
     facts += html("<li class='warning'>PREDICTION: nothing was run</li>");
   }
+  const double batch_size =
+      page.has_trained() ? page.setup.config.batch_size : page.balance->batch_size;
+  const double test_samples = page.has_trained() ? page.setup.test_samples : kUnknown;
   for (const std::string& fact :
-       {devices_of(results), count_of(results.batch_size, "sample a batch", "samples a batch"),
-        count_of(results.test_samples, "test sample", "test samples")}) {
+       {devices_of(page), count_of(batch_size, "sample a batch", "samples a batch"),
+        count_of(test_samples, "test sample", "test samples")}) {
     facts += fact.empty() ? Html() : html("<li>{}</li>", fact);
   }
   return html("<header><p><b>millrace</b> {}</p><h1>{}</h1><ul>{}</ul></header>\n",
-              purpose_of(results.kind), subject_of(results), facts);
+              purpose_of(page.kind), subject_of(page), facts);
 }
 
-Html page_footer(const Results& results) {
+Html page_footer(const Page& page) {
+  const Program program = page.has_trained() ? Program::train : Program::balance;
   Html options;
-  for (const auto& [flag, value] : results.options) {
+  for (const auto& [flag, value] : flags_in_use(program, page.setup.config)) {
     options += html("<div><dt>{}</dt><dd>{}</dd></div>\n", flag, value);
   }
   return html(
       "<footer><details><summary>Options{}</summary><dl>\n{}</dl></details>"
       "<p>millrace {}</p></footer>\n",
-      results.runs.size() > 1 ? " of the last run" : "", options, results.version);
+      page.runs.size() > 1 ? " of the last run" : "", options, system_info().version);
 }
 
-Html sections_of(const Results& results) {
-  if (results.kind == Results::Kind::study) {
-    return html("{}{}", study_section(results), results_section(results));
-  }
-  const Html timeline = timeline_section(results);
-  const Html balance = html("{}{}", stages_section(results), cuts_section(results));
-  return results.has_trained() ? html("{}{}{}{}", results_section(results), curves_section(results),
-                                      timeline, balance)
-                               : html("{}{}{}", results_section(results), balance, timeline);
+Html sections_of(const Page& page) {
+  const Html timeline = timeline_section(page);
+  const Html balance = html("{}{}", stages_section(page), cuts_section(page));
+  return page.has_trained()
+             ? html("{}{}{}{}", results_section(page), curves_section(page), timeline, balance)
+             : html("{}{}{}", results_section(page), balance, timeline);
 }
 
-Html page_of(const Results& results) {
+std::string render(const Page& page, const Html& sections) {
   return html(R"(<!DOCTYPE html>
 <html lang="en"><head><meta charset="utf-8">
 <meta name="viewport" content="width=device-width, initial-scale=1">
@@ -102,15 +107,80 @@ Html page_of(const Results& results) {
 {}</main>
 {}</body></html>
 )",
-              subject_of(results), purpose_of(results.kind), Html{style_sheet()},
-              page_header(results), sections_of(results), page_footer(results));
+              subject_of(page), purpose_of(page.kind), Html{style_sheet()}, page_header(page),
+              sections, page_footer(page))
+      .markup;
+}
+
+/// Lists every run that the comparison set out to make, also those that a signal has prevented.
+Page page_of(const Comparison& comparison) {
+  static const Summary kAbsent{.status = Status::absent};
+  const bool is_study = comparison.folders.size() > comparison.schedules.size();
+  // The setup is the last run's, because the baseline lacks the pipeline's flags.
+  Page page{is_study ? Page::Kind::study : Page::Kind::comparison, comparison.runs.back(), {}};
+  for (const std::string& folder : comparison.folders) {
+    const std::size_t index = page.runs.size();
+    if (index >= comparison.runs.size()) {
+      page.runs.push_back({kAbsent, folder, is_study ? 0 : index});
+      continue;
+    }
+    const Summary& run = comparison.runs[index];
+    const bool shows_choice = !is_study && run.schedule != folder;
+    page.runs.push_back({.summary = run,
+                         .name = shows_choice ? folder + " (" + run.schedule + ")" : folder,
+                         .colour = colour_in(comparison, run.config.schedule()),
+                         .speed_up = comparison.speed_up(run),
+                         .speed_up_contended = comparison.is_contended(run)});
+  }
+  return page;
 }
 
 }  // namespace
 }  // namespace report
 
-std::string render_report(const std::filesystem::path& folder) {
-  return report::page_of(report::read_results(folder)).markup;
+std::string render_report(const Summary& summary) {
+  const report::Page page{report::Page::Kind::training, summary, {{summary, summary.schedule}}};
+  return report::render(page, report::sections_of(page));
+}
+
+std::string render_report(const Comparison& comparison) {
+  const report::Page page = report::page_of(comparison);
+  return report::render(page, page.kind == report::Page::Kind::study
+                                  ? report::html("{}{}", report::study_section(comparison),
+                                                 report::results_section(page))
+                                  : report::sections_of(page));
+}
+
+std::string render_report(const BalanceFigures& balance) {
+  using Kind = report::Page::Kind;
+  const report::Page page{.kind = balance.step.measured ? Kind::balance : Kind::prediction,
+                          .setup = balance.run,
+                          .runs = {{balance.run, balance.run.schedule}},
+                          .balance = &balance};
+  return report::render(page, report::sections_of(page));
+}
+
+std::size_t timeline_events(const Plan& plan, int microbatches) {
+  constexpr std::size_t kEventsPerPass = 5;
+  constexpr std::size_t kMost = 50'000;
+  const std::size_t steps = 24 + (std::size_t{4} * plan.stages());
+  return std::min(kMost, steps * plan.balance.size() * microbatches * kEventsPerPass);
+}
+
+void write_report(const std::filesystem::path& folder, std::string_view page) try {
+  io::write_atomically(folder / kReportFile, page);
+} catch (const Error& error) {
+  print_warning(error.what());
+}
+
+void write_timeline(const std::filesystem::path& folder, std::string_view trace, Summary& run) try {
+  run.timeline = shortened_trace(trace, timeline_events(run.plan, run.microbatches));
+  io::write_atomically(folder / kTimelineFile, run.timeline);
+  if (run.config.trace) {
+    io::write_atomically(folder / kTraceFile, trace);
+  }
+} catch (const Error& error) {
+  print_warning(error.what());
 }
 
 }  // namespace millrace::experiments

@@ -1,13 +1,15 @@
+#include <fmt/ranges.h>
+
 #include <algorithm>
 #include <cmath>
 
 #include "experiments/results/report/html.h"
-#include "experiments/results/report/sections.h"
+#include "experiments/results/report/page.h"
 
 namespace millrace::experiments::report {
 namespace {
 
-/// Nothing for a time that is unknown. `full` is the time that fills the width.
+/// `full` is the time that fills the width. An unknown time gets no bar.
 Html time_bar(const char* style, double seconds, double full) {
   if (!(seconds >= 0 && full > 0)) {
     return {};
@@ -16,125 +18,144 @@ Html time_bar(const char* style, double seconds, double full) {
               100 * seconds / full, duration(seconds));
 }
 
-Html paired_bars(double predicted, double measured, double full) {
-  return html("{}{}", time_bar("predicted", predicted, full), time_bar("measured", measured, full));
+Html paired_bars(const BalanceFigures::Figure& seconds, double full) {
+  return html("{}{}", time_bar("predicted", seconds.predicted, full),
+              time_bar("measured", or_unknown(seconds.measured), full));
 }
 
-Html busy_bar(const StageFigures& stage) {
-  const double total = stage.busy + stage.waiting;
+/// The longest predicted or measured time among stages or cuts.
+template <class Item>
+double longest_of(const std::vector<Item>& items) {
+  double longest = 0;
+  for (const Item& item : items) {
+    longest = std::max({longest, item.seconds.predicted, item.seconds.measured.value_or(0)});
+  }
+  return longest;
+}
+
+Html busy_bar(double busy, double waiting) {
+  const double total = busy + waiting;
   if (!(total > 0)) {
     return {};
   }
-  return html("<div class='stacked'>{}{}</div>", time_bar("busy", stage.busy, total),
-              time_bar("waiting", stage.waiting, total));
-}
-
-std::string range_of(const Chunk& chunk) {
-  const std::vector<std::string>& layers = chunk.layers;
-  return layers.size() == 1 ? layers.front() : layers.front() + " to " + layers.back();
-}
-
-std::string layers_on(const RunResult& run, std::size_t stage) {
-  std::string ranges;
-  for (const Chunk& chunk : run.chunks) {
-    if (chunk.stage == stage) {
-      ranges += (ranges.empty() ? "" : ", ") + range_of(chunk);
-    }
-  }
-  return ranges;
+  return html("<div class='stacked'>{}{}</div>", time_bar("busy", busy, total),
+              time_bar("waiting", waiting, total));
 }
 
 /// The model from left to right: a cell for each layer, and a gap at each cut.
-Html cut_strip(const RunResult& run) {
-  Html chunks;
-  std::size_t layers = 0;
-  for (const Chunk& chunk : run.chunks) {
-    layers += chunk.layers.size();
+Html cut_strip(const Plan& plan) {
+  const std::vector<PlanChunk> chunks = chunks_of(plan);
+  Html strip;
+  for (const PlanChunk& chunk : chunks) {
     Html cells;
     for (const std::string& layer : chunk.layers) {
       cells += html("<i title='layer {}, on stage {}'></i>", layer, chunk.stage);
     }
-    chunks += html("<div style='flex:{}'><p>{}</p><span><b>stage </b>{}</span></div>\n",
-                   chunk.layers.size(), cells, chunk.stage);
+    strip += html("<div style='flex:{}'><p>{}</p><span><b>stage </b>{}</span></div>\n",
+                  chunk.layers.size(), cells, chunk.stage);
   }
-  if (chunks.empty()) {
-    return {};
-  }
-  return html("<div class='cut{}{}'>{}</div>", run.chunks.size() > 16 ? " many-chunks" : "",
-              layers > 128 ? " many-layers" : "", chunks);
+  return html("<div class='cut{}{}'>{}</div>", chunks.size() > 16 ? " many-chunks" : "",
+              plan.layers.size() > 128 ? " many-layers" : "", strip);
 }
 
-Html stage_table(const RunResult& run, bool has_trained) {
-  double longest = 0;
-  for (const StageFigures& stage : run.stages) {
-    longest = std::fmax(longest, std::fmax(stage.predicted, stage.measured));
+/// The cells that begin a stage's row: its number, its device and its layers.
+Cells stage_heading(const Plan& plan, int stage) {
+  std::vector<std::string> ranges;
+  for (const auto& [owner, layers, seconds] : chunks_of(plan)) {
+    if (owner == stage) {
+      ranges.push_back(layers.size() == 1 ? layers.front()
+                                          : layers.front() + " to " + layers.back());
+    }
+  }
+  return {html("{}", stage), text(stage < std::ssize(plan.devices) ? plan.devices[stage] : ""),
+          text(fmt::to_string(fmt::join(ranges, ", ")))};
+}
+
+Html trained_stages_table(const Summary& run) {
+  std::vector<double> predicted(run.plan.stages());
+  for (const PlanChunk& chunk : chunks_of(run.plan)) {
+    predicted[chunk.stage] += or_unknown(chunk.seconds);
   }
   std::vector<Cells> rows;
-  for (const StageFigures& stage : run.stages) {
-    rows.push_back(
-        {html("{}", rows.size()), text(stage.device), text(layers_on(run, rows.size())),
-         text(duration(stage.predicted)), text(duration(stage.measured)),
-         text(duration(stage.busy)), text(duration(stage.waiting)),
-         text(percent(stage.busy / (stage.busy + stage.waiting), 0)),
-         has_trained ? busy_bar(stage) : paired_bars(stage.predicted, stage.measured, longest),
-         text(byte_size(stage.predicted_bytes)), text(byte_size(stage.measured_bytes))});
+  for (int stage = 0; stage < run.plan.stages(); ++stage) {
+    const bool has_run = stage < std::ssize(run.state.stage_times);
+    const double busy = has_run ? run.state.stage_times[stage].busy_seconds : kUnknown;
+    const double waiting = has_run ? run.state.stage_times[stage].waiting_seconds : kUnknown;
+    Cells& row = rows.emplace_back(stage_heading(run.plan, stage));
+    row.insert(row.end(), {text(predicted[stage] > 0 ? duration(predicted[stage]) : ""),
+                           text(duration(busy)), text(duration(waiting)),
+                           text(percent(busy / (busy + waiting), 0)), busy_bar(busy, waiting)});
   }
   return table({{"Stage", "label"},
                 {"Device", "label"},
                 {"Layers", "words"},
-                {has_trained ? "Predicted, a batch" : "Predicted"},
-                {"Measured"},
+                {"Predicted, a batch"},
                 {"Busy"},
                 {"Waiting"},
                 {"Share busy"},
+                {"", "bars"}},
+               rows);
+}
+
+Html timed_stages_table(const BalanceFigures& balance) {
+  std::vector<Cells> rows;
+  for (const auto& [seconds, bytes] : balance.stages) {
+    Cells& row = rows.emplace_back(stage_heading(balance.run.plan, static_cast<int>(rows.size())));
+    row.insert(row.end(),
+               {text(duration(seconds.predicted)), text(duration(or_unknown(seconds.measured))),
+                paired_bars(seconds, longest_of(balance.stages)), text(byte_size(bytes.predicted)),
+                text(byte_size(or_unknown(bytes.measured)))});
+  }
+  return table({{"Stage", "label"},
+                {"Device", "label"},
+                {"Layers", "words"},
+                {"Predicted"},
+                {"Measured"},
                 {"", "bars"},
                 {"Predicted memory"},
                 {"Measured memory"}},
                rows);
 }
 
-Html bar_legend(const Results& results) {
+Html bar_legend(const Page& page) {
   const auto key = [](const char* name) { return legend_key(name, name); };
-  if (results.has_trained()) {
+  if (page.has_trained()) {
     return html("<p class='legend'>{}{}</p>", key("busy"), key("waiting"));
   }
   return html("<p class='legend run1'>{}{}</p>", key("predicted"),
-              results.kind == Results::Kind::prediction ? Html() : key("measured"));
+              page.kind == Page::Kind::prediction ? Html() : key("measured"));
 }
 
 }  // namespace
 
-Html stages_section(const Results& results) {
+Html stages_section(const Page& page) {
   Html figures;
-  for (const RunResult& run : results.runs) {
+  for (const ShownRun& run : page.runs) {
     // A baseline has nothing to balance.
-    if (run.stages.size() > (results.kind == Results::Kind::comparison ? 1 : 0)) {
-      figures +=
-          html("<figure class='card {}'><figcaption>{}</figcaption>{}{}</figure>\n", colour_of(run),
-               legend_key(run), cut_strip(run), stage_table(run, results.has_trained()));
+    if (run.summary.plan.stages() > (page.kind == Page::Kind::comparison ? 1 : 0)) {
+      figures += html("<figure class='card {}'><figcaption>{}</figcaption>{}{}</figure>\n",
+                      colour_class(run.colour), legend_key(run), cut_strip(run.summary.plan),
+                      page.has_trained() ? trained_stages_table(run.summary)
+                                         : timed_stages_table(*page.balance));
     }
   }
   return section("Stage balance",
-                 results.has_trained()
+                 page.has_trained()
                      ? "The cut, layer by layer. Busy and waiting times include the tests."
                      : "The cut, layer by layer, and each stage's work in one step.",
-                 figures.empty() ? figures : html("{}{}", bar_legend(results), figures));
+                 figures.empty() ? figures : html("{}{}", bar_legend(page), figures));
 }
 
-Html cuts_section(const Results& results) {
-  if (results.cuts.size() < 2) {
+Html cuts_section(const Page& page) {
+  if (page.has_trained() || page.balance->cuts.size() < 2) {
     return {};
   }
-  double longest = 0;
-  for (const TriedCut& cut : results.cuts) {
-    longest = std::fmax(longest, std::fmax(cut.predicted, cut.measured));
-  }
+  const double longest = longest_of(page.balance->cuts);
   std::vector<Cells> rows;
-  for (const TriedCut& cut : results.cuts) {
-    rows.push_back({text(cut.name), text(cut.balance), text(duration(cut.predicted)),
-                    text(duration(cut.measured)),
-                    text(cut.fits ? factor(cut.slowdown) : "does not fit"),
-                    paired_bars(cut.predicted, cut.measured, longest)});
+  for (const auto& [name, balance, fits, seconds, slowdown] : page.balance->cuts) {
+    rows.push_back({text(name), text(fmt::to_string(fmt::join(balance, ","))),
+                    text(duration(seconds.predicted)), text(duration(or_unknown(seconds.measured))),
+                    text(fits ? factor(slowdown) : "does not fit"), paired_bars(seconds, longest)});
   }
   const Html cuts = table({{"Cut", "label"},
                            {"Layers in each chunk", "words"},
@@ -144,7 +165,7 @@ Html cuts_section(const Results& results) {
                            {"", "bars"}},
                           rows);
   return section("Other cuts", "The time of a step; shorter is better.",
-                 html("{}<div class='card run1'>{}</div>", bar_legend(results), cuts));
+                 html("{}<div class='card run1'>{}</div>", bar_legend(page), cuts));
 }
 
 }  // namespace millrace::experiments::report

@@ -6,13 +6,43 @@
 
 #include "experiments/results/report/chart.h"
 #include "experiments/results/report/html.h"
-#include "experiments/results/report/sections.h"
+#include "experiments/results/report/page.h"
 
 namespace millrace::experiments::report {
 namespace {
 
 constexpr std::size_t kMostSteps = 8;
 constexpr std::size_t kReadablePasses = 12;
+
+/// Reads the Trace Event Format, and leaves out tracks on which nothing happened. A damaged
+/// timeline from before a resume gives no tracks, so that it cannot cost the rest of the report.
+std::vector<Track> tracks_of(std::string_view timeline) try {
+  const Json trace = Json::parse(timeline);
+  std::map<int, Track> by_thread;
+  for (const Json& event : trace.at("traceEvents")) {
+    Track& track = by_thread[event.value("tid", 0)];
+    const std::string name = event.at("name");
+    const Json details = event.value("args", Json::object());
+    if (name == "thread_name") {
+      track.name = details.at("name");
+    } else if (event.value("dur", kUnknown) >= 0) {
+      const double start = event.at("ts").get<double>() / 1e6;
+      track.spans.push_back({name, start, start + (event.at("dur").get<double>() / 1e6),
+                             details.value("batch", kUnknown),
+                             details.value("microbatch", kUnknown)});
+    }
+  }
+  std::vector<Track> tracks;
+  for (auto& [thread, track] : by_thread) {
+    if (!track.spans.empty()) {
+      std::ranges::sort(track.spans, {}, &Span::start);
+      tracks.push_back(std::move(track));
+    }
+  }
+  return tracks;
+} catch (const Json::exception&) {
+  return {};
+}
 
 struct Entries {
   /// When each batch enters the pipeline.
@@ -46,10 +76,10 @@ Excerpt everything_in(const std::vector<Track>& tracks) {
   return {start, end - start};
 }
 
-/// Per cent of the width. A span below the first would not be seen.
+// In per cent of the width. A thinner span would be invisible, and is left out.
 constexpr double kThinnestSpan = 0.03;
 constexpr double kWidthOfDigit = 0.85;
-/// In pixels. A low lane has no room for numbers.
+// In pixels. A low lane has no room for numbers.
 constexpr int kHighLane = 22;
 constexpr int kLowLane = 12;
 
@@ -86,15 +116,15 @@ class TimelinePainter {
  public:
   explicit TimelinePainter(double seconds) : axis_(time_axis(seconds)) {}
 
-  Html figure(const RunResult& run) {
-    const double start = typical_excerpt(run.tracks).start;
-    const bool is_crowded = run.tracks.size() > 8;
+  Html figure(const ShownRun& run, const std::vector<Track>& tracks) {
+    const double start = typical_excerpt(tracks).start;
+    const bool is_crowded = tracks.size() > 8;
     const Lane shape{.start = start,
                      .height = is_crowded ? kLowLane : kHighLane,
-                     .has_microbatches = run.microbatches > 1};
+                     .has_microbatches = run.summary.microbatches > 1};
     Html lanes;
     int top = 0;
-    for (const Track& track : run.tracks) {
+    for (const Track& track : tracks) {
       // "stage 0 (cpu)": the device is in the title.
       lanes += html(
           "<g transform='translate(0 {})'><text class='track' x='-8' y='{}' dy='4'>{}"
@@ -106,7 +136,7 @@ class TimelinePainter {
     const char* const numbering =
         shape.has_microbatches ? "numbered by micro-batch" : "numbered by batch";
     const bool has_links = std::ranges::any_of(
-        run.tracks, [](const Track& track) { return !track.name.starts_with("stage"); });
+        tracks, [](const Track& track) { return !track.name.starts_with("stage"); });
     return html(
         "<figure class='timeline{}'><figcaption>{} <span "
         "class='numbering'>{}</span></figcaption><div>"
@@ -179,13 +209,14 @@ Excerpt typical_excerpt(const std::vector<Track>& tracks) {
   return candidates[(candidates.size() - 1) / 2];
 }
 
-Html timeline_section(const Results& results) {
-  std::vector<const RunResult*> runs;
+Html timeline_section(const Page& page) {
+  std::vector<std::pair<const ShownRun*, std::vector<Track>>> runs;
   double seconds = kUnknown;
-  for (const RunResult& run : results.runs) {
-    const double length = run.tracks.empty() ? 0 : typical_excerpt(run.tracks).seconds;
+  for (const ShownRun& run : page.runs) {
+    std::vector<Track> tracks = tracks_of(run.summary.timeline);
+    const double length = tracks.empty() ? 0 : typical_excerpt(tracks).seconds;
     if (length > 0 && std::isfinite(length)) {
-      runs.push_back(&run);
+      runs.emplace_back(&run, std::move(tracks));
       seconds = std::fmin(seconds, length);
     }
   }
@@ -194,8 +225,8 @@ Html timeline_section(const Results& results) {
   }
   TimelinePainter painter(seconds);
   Html figures;
-  for (const RunResult* run : runs) {
-    figures += painter.figure(*run);
+  for (const auto& [run, tracks] : runs) {
+    figures += painter.figure(*run, tracks);
   }
   return section(
       "Timeline",

@@ -1,10 +1,26 @@
 #pragma once
 
+#include <string>
 #include <vector>
 
-#include "experiments/results/report/results.h"
+#include "experiments/results/report/html.h"
 
 namespace millrace::experiments::report {
+
+/// An action or a transfer, with its times in seconds.
+struct Span {
+  std::string name{};
+  double start = 0;
+  double end = 0;
+  double batch = kUnknown;
+  double microbatch = kUnknown;
+};
+
+/// A stage or a link, with its spans in order of time.
+struct Track {
+  std::string name{};
+  std::vector<Span> spans{};
+};
 
 /// A stretch of a timeline.
 struct Excerpt {
@@ -12,8 +28,8 @@ struct Excerpt {
   double seconds = 0;
 };
 
-/// As many steps as can be told apart in one picture, taken where the pace is typical: not where
-/// the pipeline fills or a test interrupts it. There must be a track, and no empty one.
+/// Picks as many steps as can be told apart in one picture, from where the pace is typical: not
+/// where the pipeline fills or a test interrupts it. There must be a track, and no empty one.
 Excerpt typical_excerpt(const std::vector<Track>& tracks);
 
 }  // namespace millrace::experiments::report
