@@ -43,7 +43,7 @@ Json null_if_empty(const Field& field) {
   }
 }
 
-/// Checkpoints store this text, so it must stay the same for every value.
+/// A value as it would be typed after its flag. Checkpoints store this text, so it must not change.
 std::string as_typed(const Json& value) {
   if (value.is_array()) {
     std::vector<std::string> items;

@@ -65,7 +65,7 @@ const std::vector<FlagGroup>& flag_table();
 
 /// The "options" of summary.json, with keys such as "batch_size".
 Json flags_json(Program program, const Config& config);
-/// The flags that are on or have a value, as they would be typed.
+/// The flags that are on or have a value, each with that value as text.
 std::vector<std::pair<std::string, std::string>> flags_in_use(Program program,
                                                               const Config& config);
 /// The values on which all ranks must agree, with keys such as "--batch-size".

@@ -1,4 +1,4 @@
-# The batch is global and its pieces are fixed, so the result is the same on any number of devices.
+# The batch is global and its micro-batches are fixed, so the result is the same on any number of devices.
 # For Fashion-MNIST, add --dataset fashion-mnist.
 format-version: 1
 model: mnist-dropout
