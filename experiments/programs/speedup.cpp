@@ -7,13 +7,15 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
-#include "experiments/output/json.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/table.h"
-#include "experiments/output/text.h"
-#include "experiments/programs/programs.h"
-#include "experiments/ranks/errands.h"
-#include "experiments/timing/throughput.h"
+#include "experiments/cli/flags.h"
+#include "experiments/cli/table.h"
+#include "experiments/programs/program.h"
+#include "experiments/programs/timing/throughput.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/results/summary.h"
+#include "experiments/results/terminal.h"
+#include "experiments/text.h"
+#include "experiments/training/errands.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/device/cpu_load.h"
 #include "runtime/engine/microbatch.h"
@@ -32,7 +34,7 @@ struct Run {
   double contention = 0;
 };
 
-/// All of them first, so that none is refused after another has run.
+/// Plans all runs first, so that none is refused after another has been timed.
 std::vector<Run> plan_runs(const Config& config, const Workload& workload) {
   std::vector<int> counts = config.stage_counts;
   if (counts.empty()) {
@@ -60,7 +62,7 @@ void report(const Config& config, const std::vector<Run>& runs,
             const std::filesystem::path& folder) {
   Table table({{"stages"}, {"samples/s"}, {"speed-up"}, {"median latency"}, {"99th percentile"}});
   std::string csv = "stages,samples_per_second,speed_up,latency_median_ms,latency_p99_ms\n";
-  Json json = start_summary("completed");
+  Json json = start_summary(Status::completed);
   json["model"] = config.model;
   json["mode"] = config.mode;
   std::string footnote;
@@ -90,7 +92,7 @@ void report(const Config& config, const std::vector<Run>& runs,
                             {"cuda_graphs", graphed},
                             {"plan", Json::parse(to_json(plan))}});
   }
-  json["options"] = timing_flags_json(config);
+  json["options"] = flags_json(Program::speedup, config);
   io::write_atomically(folder / kSpeedupFile, csv);
   io::write_atomically(folder / kSummaryFile, dump_json(json));
   print_result("\n" + table.text() + footnote);

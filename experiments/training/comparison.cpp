@@ -9,21 +9,63 @@
 #include <string_view>
 #include <utility>
 
+#include "experiments/cli/config.h"
 #include "experiments/cli/console.h"
-#include "experiments/output/report_files.h"
-#include "experiments/output/resumable.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/schedules.h"
-#include "experiments/training/baseline_threads.h"
+#include "experiments/results/report/report.h"
+#include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
-#include "runtime/engine/checkpoint_store.h"
-#include "runtime/engine/resolved_options.h"
+#include "partition/measure/timed_run.h"
+#include "runtime/device/cpu_quota.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
+
+/// The number of threads with which a job of one CPU stage is fastest, by short timed runs. A
+/// resumed job keeps its number, because the last bits of the result depend on it.
+int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
+  int best = usable_cpu_threads();
+  if (job.resumed && job.resumed->state.threads_per_stage > 0) {
+    return std::min(best, job.resumed->state.threads_per_stage);
+  }
+  if (best == 1) {
+    return best;
+  }
+
+  const Network model = experiment.task().fresh_network();
+  const std::vector<Layer> layers = flatten(*model.net);
+  const Batch sample = experiment.task().rows(Split::train, 0, experiment.batch_size());
+  const auto step_seconds = [&](int threads, int steps) {
+    Options options = job.options;
+    options.threads = threads;
+    options.alone = true;
+    return TimedRun(layers, sample, job.plan, options, system_backend()).time(steps).step_seconds;
+  };
+
+  try {
+    constexpr double kSecondsATurn = 0.25;
+    constexpr int kMostTurns = 3;
+    const double step = std::max(step_seconds(best, 1), 1e-6);
+    // A short run is not worth a long trial.
+    const int steps = static_cast<int>(
+        std::clamp(kSecondsATurn / step, 1.0, std::max(experiment.steps() / 10.0, 1.0)));
+    const int turns = step > kSecondsATurn ? 1 : kMostTurns;
+    // In turns, since the machine's speed may drift. Halving stops once it no longer pays.
+    for (; best > 1; best /= 2) {
+      std::vector<double> ratios;
+      while (std::ssize(ratios) < turns) {
+        ratios.push_back(step_seconds(best / 2, steps) / step_seconds(best, steps));
+      }
+      if (median(ratios) >= 1) {
+        break;
+      }
+    }
+  } catch (const NonFiniteLoss&) {  // NOLINT(bugprone-empty-catch): the run will report it.
+  }
+  return best;
+}
 
 bool is_interleaved(std::string_view schedule) { return schedule == "interleaved"; }
 
@@ -32,8 +74,8 @@ bool is_out_of_memory(std::string_view message) {
   return message.find("out of memory") != std::string_view::npos;
 }
 
-/// The flags of one of the `listed` runs. It loses those that are meant for another. A flag that
-/// suits none of them stays, for the library to refuse.
+/// The flags for one of the `listed` schedules, without those that only suit another of them. A
+/// flag that suits none of them stays, so that the library refuses it.
 Config config_for(const std::string& schedule, Config config,
                   const std::vector<std::string>& listed) {
   const auto is_for_others = [&](bool (*applies)(std::string_view)) {
@@ -41,7 +83,8 @@ Config config_for(const std::string& schedule, Config config,
   };
   config.schedules = {schedule};
   config.given.insert("--schedule");
-  // A checkpoint of format 1 goes on as it began, when these flags did not reach `online`.
+  // Under checkpoint format 1 these flags did not apply to `online`, so such a run goes on without
+  // them.
   const auto began_without_them = [&] {
     const std::optional<SavedRun> saved =
         config.resume ? find_saved_run(config.out / schedule) : std::nullopt;
@@ -78,10 +121,10 @@ Config baseline_config(Config config, const Plan& pipelined) {
   config.microbatches.reset();
   config.chunks.reset();
   config.recompute = false;
-  config.link = "auto";
+  config.link = Link::automatic;
   const SystemInfo system = system_info();
   if (config.threads) {
-    // Each stage has a thread however few are asked for, and the race is for the same cores.
+    // Each stage has a thread however few are asked for, so the baseline gets as many.
     config.threads = std::max(
         *config.threads, std::min(pipelined.stages() * pipelined.replicas, system.cpu_threads));
   }
@@ -91,9 +134,9 @@ Config baseline_config(Config config, const Plan& pipelined) {
   return config;
 }
 
-/// The first run of this order makes the cut. A cut that suits an asynchronous schedule suits the
-/// exact ones too. `interleaved` goes first only if the saved plan is one of its own. A run
-/// with a checkpoint has the cut already.
+/// Orders the schedules for planning; the first one decides the cut for all. A run with a
+/// checkpoint has the cut already. Asynchronous schedules come next, because their cut also suits
+/// the exact ones. `interleaved` goes first only if the saved plan has several chunks a stage.
 std::vector<std::string> planning_order(std::vector<std::string> schedules,
                                         const std::optional<Plan>& saved, const Config& config) {
   std::ranges::stable_sort(schedules, {}, [&](const std::string& schedule) {
@@ -101,8 +144,7 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
       return saved && saved->chunks > 1 ? 0 : 4;
     }
     if (config.resume &&
-        has_checkpoint(config.out / folder_of_run(config_for(schedule, config, {})) /
-                       kCheckpointFolder)) {
+        holds_checkpoint(config.out / folder_of_run(config_for(schedule, config, {})))) {
       return 0;
     }
     if (schedule == kAutoSchedule) {
@@ -113,19 +155,18 @@ std::vector<std::string> planning_order(std::vector<std::string> schedules,
   return schedules;
 }
 
-Job plan_run(const Experiment& experiment, const Config& config, const std::optional<Plan>& given) {
+TrainingJob plan_run(const Experiment& experiment, const Config& config,
+                     const std::optional<Plan>& given) {
   return plan_job(experiment, config, given, config.out / folder_of_run(config));
 }
 
-Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, Config config) {
+TrainingJob plan_beside(const std::vector<TrainingJob>& planned, const Experiment& experiment,
+                        Config config) {
   if (planned.empty()) {
     return plan_run(experiment, config, experiment.saved_plan());
   }
-  const Job& previous = planned.back();
-  const int chunks =
-      is_interleaved(config.schedule())
-          ? default_chunks({.schedule = "interleaved", .chunks = config.chunks.value_or(0)})
-          : 1;
+  const TrainingJob& previous = planned.back();
+  const int chunks = is_interleaved(config.schedule()) ? chunks_per_stage(config) : 1;
   if (config.schedule() == kAutoSchedule || chunks == previous.plan.chunks) {
     Plan plan = previous.plan;
     // They were predicted for another schedule.
@@ -141,14 +182,14 @@ Job plan_beside(const std::vector<Job>& planned, const Experiment& experiment, C
   return plan_run(experiment, config, std::nullopt);
 }
 
-Summary run_baseline(const Experiment& experiment, const Lineup& lineup,
+Summary run_baseline(const Experiment& experiment, const ComparisonPlan& planned,
                      const std::filesystem::path& folder) {
-  Summary summary = blank_summary(experiment, lineup.baseline);
-  if (lineup.baseline_obstacle) {
-    summary.reason = *lineup.baseline_obstacle;
+  Summary summary = blank_summary(experiment, planned.baseline);
+  if (planned.baseline_obstacle) {
+    summary.reason = *planned.baseline_obstacle;
   } else {
     // The optimizer's state can be what no longer fits, and that shows only in training.
-    summary = run_job(experiment, lineup.baseline, folder);
+    summary = run_job(experiment, planned.baseline, folder);
     if (summary.status != Status::failed || !is_out_of_memory(summary.reason)) {
       return summary;
     }
@@ -158,7 +199,7 @@ Summary run_baseline(const Experiment& experiment, const Lineup& lineup,
   return summary;
 }
 
-/// Without the baseline's.
+/// The schedules to compare, without "sequential".
 std::vector<std::string> pipelined_schedules(const Config& config) {
   std::vector<std::string> schedules = config.schedules;
   std::erase(schedules, "sequential");
@@ -174,7 +215,7 @@ std::vector<std::uint64_t> seeds_of(const Config& config) {
 }
 
 std::vector<Config> with_each_stage_count(Config config) {
-  // It then names the folders too, so that a resumed study can add other counts.
+  // A single count also goes into the folders' names, so that a resumed study can add others.
   if (config.stages && config.is_study()) {
     config.stage_counts = {*config.stages};
   }
@@ -185,28 +226,29 @@ std::vector<Config> with_each_stage_count(Config config) {
   return configs.empty() ? std::vector{config} : configs;
 }
 
-std::vector<Job> plan_schedules(const Experiment& experiment, const Config& config) {
+std::vector<TrainingJob> plan_schedules(const Experiment& experiment, const Config& config) {
   const std::vector<std::string> listed = pipelined_schedules(config);
-  std::vector<Job> jobs;
+  std::vector<TrainingJob> jobs;
   for (const std::string& schedule : planning_order(listed, experiment.saved_plan(), config)) {
     jobs.push_back(plan_beside(jobs, experiment, config_for(schedule, config, listed)));
   }
-  std::ranges::sort(
-      jobs, {}, [&](const Job& job) { return std::ranges::find(listed, job.config.schedule()); });
+  std::ranges::sort(jobs, {}, [&](const TrainingJob& job) {
+    return std::ranges::find(listed, job.config.schedule());
+  });
   return jobs;
 }
 
-Lineup for_seed(std::uint64_t seed, const Experiment& experiment, Lineup lineup) {
-  const auto plan_again = [&](Job& job) {
+ComparisonPlan for_seed(std::uint64_t seed, const Experiment& experiment, ComparisonPlan planned) {
+  const auto plan_again = [&](TrainingJob& job) {
     job.config.seed = seed;
     job = plan_run(experiment, job.config, job.plan);
   };
-  lineup.baseline.config.seed = seed;
-  if (!lineup.baseline_obstacle) {
-    plan_again(lineup.baseline);
+  planned.baseline.config.seed = seed;
+  if (!planned.baseline_obstacle) {
+    plan_again(planned.baseline);
   }
-  std::ranges::for_each(lineup.pipelined, plan_again);
-  return lineup;
+  std::ranges::for_each(planned.pipelined, plan_again);
+  return planned;
 }
 
 }  // namespace
@@ -228,48 +270,49 @@ std::vector<std::string> folders_of_comparison(const Config& config) {
   return folders;
 }
 
-Lineup plan_comparison(const Experiment& experiment, const Config& config) {
-  Lineup lineup;
+ComparisonPlan plan_comparison(const Experiment& experiment, const Config& config) {
+  ComparisonPlan planned;
   for (const Config& each : with_each_stage_count(config)) {
-    std::ranges::move(plan_schedules(experiment, each), std::back_inserter(lineup.pipelined));
+    std::ranges::move(plan_schedules(experiment, each), std::back_inserter(planned.pipelined));
   }
 
-  const Plan& pipelined = std::ranges::max_element(lineup.pipelined, {}, [](const Job& job) {
-                            return job.plan.stages();
-                          })->plan;
-  lineup.baseline = {.config = baseline_config(config, pipelined),
-                     .options = {.schedule = "sequential"},
-                     .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
+  const Plan& pipelined =
+      std::ranges::max_element(planned.pipelined, {}, [](const TrainingJob& job) {
+        return job.plan.stages();
+      })->plan;
+  planned.baseline = {.config = baseline_config(config, pipelined),
+                      .options = {.schedule = "sequential"},
+                      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
   try {
-    Job& baseline = lineup.baseline;
+    TrainingJob& baseline = planned.baseline;
     baseline = plan_run(experiment, baseline.config, std::nullopt);
     if (!config.threads && baseline.plan.devices.front() == "cpu") {
       baseline.config.threads = baseline.options.threads =
           fastest_thread_count(experiment, baseline);
     }
   } catch (const DoesNotFit& error) {
-    lineup.baseline_obstacle = error.what();
+    planned.baseline_obstacle = error.what();
   } catch (const std::exception& error) {
     if (!is_out_of_memory(error.what())) {
       throw;
     }
-    lineup.baseline_obstacle = message_of(std::current_exception());
+    planned.baseline_obstacle = message_of(std::current_exception());
   }
-  return lineup;
+  return planned;
 }
 
-Comparison run_comparison(Experiment experiment, const Config& config, Lineup lineup,
+Comparison run_comparison(Experiment experiment, const Config& config, ComparisonPlan planned,
                           const std::filesystem::path& folder) {
   Comparison comparison{.schedules = pipelined_schedules(config),
                         .folders = folders_of_comparison(config)};
   comparison.schedules.insert(comparison.schedules.begin(), "sequential");
-  // From the start, since it tells a later --overwrite which folders are ours.
-  // A comparison that has nothing left to do stays as it is, even on a full disk.
-  const bool is_finished =
-      config.resume && holds_completed_comparison(folder, comparison.folders) &&
-      (lineup.baseline.finished || lineup.baseline_obstacle) &&
-      std::ranges::all_of(lineup.pipelined,
-                          [](const Job& job) { return job.finished.has_value(); });
+  // The summary is saved before the first run, because it tells a later --overwrite which folders
+  // are ours. A comparison with nothing left to do writes nothing, so it also ends well on a full
+  // disk.
+  const bool is_finished = config.resume &&
+                           holds_completed_comparison(folder, comparison.folders) &&
+                           (planned.baseline.is_finished || planned.baseline_obstacle) &&
+                           std::ranges::all_of(planned.pipelined, &TrainingJob::is_finished);
   const auto save = [&] {
     if (!is_finished) {
       io::write_atomically(folder / kSummaryFile, to_json(comparison));
@@ -277,10 +320,16 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
     }
   };
   save();
-  const auto run = [&](const Job& job, c10::function_ref<Summary(std::filesystem::path)> train) {
+  const auto run = [&](const TrainingJob& job,
+                       c10::function_ref<Summary(std::filesystem::path)> train) {
     if (comparison.status() != Status::stopped) {
       print_result(config.is_study() ? "\nrun       " + folder_of_run(job.config) : "");
       comparison.runs.push_back(train(folder / folder_of_run(job.config)));
+      if (config.is_study()) {
+        // Its report shows no timelines, and it may have hundreds of runs.
+        comparison.runs.back().timeline.clear();
+        comparison.runs.back().timeline.shrink_to_fit();
+      }
       save();
     }
   };
@@ -291,15 +340,15 @@ Comparison run_comparison(Experiment experiment, const Config& config, Lineup li
     if (seed != config.seed && comparison.status() != Status::stopped) {
       Config seeded = config;
       seeded.seed = seed;
-      lineup = for_seed(seed, current.emplace(seeded), std::move(lineup));
+      planned = for_seed(seed, current.emplace(seeded), std::move(planned));
     }
-    run(lineup.baseline, [&](const auto& out) { return run_baseline(*current, lineup, out); });
-    for (const Job& job : lineup.pipelined) {
+    run(planned.baseline, [&](const auto& out) { return run_baseline(*current, planned, out); });
+    for (const TrainingJob& job : planned.pipelined) {
       run(job, [&](const auto& out) { return run_job(*current, job, out); });
     }
   }
   if (!is_finished) {
-    write_report(folder);
+    write_report(folder, render_report(comparison));
   }
   return comparison;
 }
