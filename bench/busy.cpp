@@ -1,19 +1,18 @@
 // How much of the time the stages work. The layers only sleep, so a few cores stand for many
 // devices. Under torchrun or mpirun the stages are processes.
 
+#include <millrace/planner.h>
 #include <millrace/system.h>
 
 #include <ATen/ops/ones.h>
 #include <fmt/format.h>
-#include <torch/nn/module.h>
 
 #include <chrono>
 #include <random>
 #include <thread>
 
 #include "bench/suites.h"
-#include "runtime/engine/control_server.h"
-#include "runtime/engine/engine.h"
+#include "runtime/schedule/schedule.h"
 #include "runtime/schedule/simulator.h"
 
 namespace millrace::bench {
@@ -31,8 +30,7 @@ double jittered(double seconds, std::mt19937& random) {
 }
 
 Layer sleeping_layer(int number) {
-  const auto module = std::make_shared<torch::nn::Module>();
-  const at::Tensor weight = module->register_parameter("weight", at::ones({1}));
+  const at::Tensor weight = at::ones({1}).requires_grad_();
   const auto sleep = [random = std::make_shared<std::mt19937>(number)](double seconds) {
     std::this_thread::sleep_for(std::chrono::duration<double>(jittered(seconds, *random)));
   };
@@ -44,11 +42,10 @@ Layer sleeping_layer(int number) {
   };
   return {.name = fmt::to_string(number),
           .forward = forward,
-          .parameters = {{fmt::format("{}.weight", number), weight}},
-          .module = module};
+          .parameters = {{fmt::format("{}.weight", number), weight}}};
 }
 
-/// Of the timed micro-batches, on rank 0; 0 on the others.
+/// The time of `kTimed` micro-batches on rank 0; 0 on the others.
 double measured_seconds(const Schedule& schedule, int microbatches) {
   std::vector<Layer> layers;
   while (std::ssize(layers) < kSleepingStages) {
@@ -59,25 +56,14 @@ double measured_seconds(const Schedule& schedule, int microbatches) {
                         .schedule = std::string(schedule.name),
                         .devices = {"cpu"},
                         .microbatches = microbatches};
+  Pipeline pipeline(Model(layers), plan, options);
   if (rank() > 0) {
-    ControlServer(layers, plan, options, system_backend()).serve_to_the_end();
+    pipeline.follow();
     return 0;
   }
-  Engine engine(layers, plan, options, system_backend());
-  const int batches = (kUntimed + kTimed) / microbatches;
-  // With more to come, the timed ones do not end in an emptying pipeline.
-  const std::jthread pusher([&] {
-    for (int batch = 0; batch < batches + kUntimed / microbatches; ++batch) {
-      engine.push(at::ones({microbatches, 1}));
-    }
-    engine.drain();
-  });
-  std::vector<std::chrono::steady_clock::time_point> arrivals;
-  while (std::ssize(arrivals) < batches && engine.pop(std::chrono::minutes(1))) {
-    arrivals.push_back(std::chrono::steady_clock::now());
-  }
-  return std::chrono::duration<double>(arrivals.back() - arrivals.at(kUntimed / microbatches - 1))
-      .count();
+  const std::vector<Batch> batches{{at::ones({microbatches, 1})}};
+  const double seconds = kTimed * (kForwardSeconds + kBackwardSeconds);
+  return time_steps(pipeline, batches, seconds).step_seconds * kTimed / microbatches;
 }
 
 /// With free transfers and exact sleeps.

@@ -1,3 +1,4 @@
+#include <millrace/pipeline.h>
 #include <millrace/system.h>
 
 #include <ATen/ops/zeros.h>
@@ -6,10 +7,8 @@
 #include <random>
 
 #include "bench/suites.h"
-#include "experiments/training/network.h"
 #include "partition/measure/links.h"
 #include "partition/solve/search.h"
-#include "runtime/engine/engine.h"
 
 namespace millrace::bench {
 namespace {
@@ -57,12 +56,7 @@ void solve(benchmark::State& state, const Schedule* schedule) {
 void run_empty_actions(benchmark::State& state, const std::string& schedule) {
   const auto stages = static_cast<int>(state.range(0));
   const auto microbatches = static_cast<int>(state.range(1));
-  const experiments::Network model = experiments::make_network({"lenet"}, 0);
-  const Layer nothing{.forward = [](const Value& input) { return input; }};
-  std::vector<Layer> layers{nothing, nothing};
-  for (std::size_t i = 0; i < layers.size(); ++i) {
-    layers[i].module = flatten(*model.net)[i].module;
-  }
+  const Model model(std::vector<Layer>(2, {"identity", std::identity()}));
   at::Tensor zero = at::zeros({});
   const Options options{.loss = [&](const at::Tensor& /*output*/) { return zero; },
                         .schedule = schedule,
@@ -70,13 +64,13 @@ void run_empty_actions(benchmark::State& state, const std::string& schedule) {
                         .microbatches = microbatches,
                         .threads = stages,
                         .keep_results = false};
-  Engine engine(layers, {.balance = std::vector(stages, 2 / stages)}, options, system_backend());
+  Pipeline pipeline(model, {.balance = std::vector(stages, 2 / stages)}, options);
   const at::Tensor input = at::zeros({microbatches, 1});
   for ([[maybe_unused]] auto turn : state) {
-    engine.push(input);
+    pipeline.push(input);
   }
-  engine.drain();
-  const Stats stats = engine.stats();
+  pipeline.drain();
+  const Stats stats = pipeline.stats();
   const auto actions = static_cast<double>(stats.steps * (2 * microbatches + 1));
   const StageStats last = stats.stages.back();
   state.counters = {{"us_per_action", 1e6 * (last.busy_seconds + last.waiting_seconds) / actions},

@@ -17,7 +17,7 @@ PlainLoop::PlainLoop(const experiments::Workload& workload, bool channels_last)
     : workload_(workload),
       input_(placed(workload.sample().input.tensor(), at::kCPU, channels_last, /*copy=*/true)),
       count_(at::zeros({})) {
-  for (const Layer& layer : workload.context().layers) {
+  for (const Layer& layer : workload.model().layers) {
     for (const auto& [name, weight] : layer.parameters) {
       weight.set_data(placed(weight, at::kCPU, channels_last, /*copy=*/true));
       weights_.push_back(weight);
@@ -29,7 +29,7 @@ PlainLoop::PlainLoop(const experiments::Workload& workload, bool channels_last)
 
 void PlainLoop::step() {
   Value value = input_;
-  for (const Layer& layer : workload_.context().layers) {
+  for (const Layer& layer : workload_.model().layers) {
     value = layer.forward(value);
   }
   at::cross_entropy_loss(value.tensor(), workload_.fresh_target().tensor()).backward();

@@ -8,6 +8,7 @@
 
 #include "bench/suites.h"
 #include "experiments/programs/timing/balance_study.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace::bench {
 namespace {
@@ -18,7 +19,7 @@ using experiments::Workload;
 
 double percent_off(double predicted, double measured) { return 100 * (predicted / measured - 1); }
 
-/// Plans afresh in each iteration, then races the plan against the simple cuts. The counters are
+/// Plans afresh in each iteration, then times the plan against the simple cuts. The counters are
 /// medians over the iterations; an error is the size of one, in percent.
 void predict_and_measure(benchmark::State& state, const Config& config) {
   const Workload workload(config);
@@ -26,7 +27,7 @@ void predict_and_measure(benchmark::State& state, const Config& config) {
   for ([[maybe_unused]] auto turn : state) {
     BalanceStudy study = experiments::plan_study(workload);
     experiments::measure_study(workload, {.seconds_a_turn = 0.3}, study);
-    const Planning& planning = study.planning;
+    const PlanReport& planning = study.planning;
     figures["planning_s"].push_back(study.planning_seconds);
     figures["step_ms"].push_back(1000 * study.step_seconds());
     figures["step_error"].push_back(
@@ -51,32 +52,32 @@ void predict_and_measure(benchmark::State& state, const Config& config) {
   }
 }
 
-/// Runs every cut in two once, and then races the fastest few against the plan. `over_best` is the
+/// Runs every cut in two once, and then times the fastest few against the plan. `over_best` is the
 /// plan's step time over that of the cut that beats it most.
 void against_all_cuts(benchmark::State& state, Config config) {
   constexpr std::size_t kRivals = 4;
   config.stages = 2;
   const Workload workload(config);
-  const PlannerContext context = workload.context();
   for ([[maybe_unused]] auto turn : state) {
-    const Planning planning = plan_model(context, workload.options(), Purpose::plan);
+    const PlanReport planning =
+        profile_and_plan(workload.net(), workload.sample(), workload.options());
     const int layers = planning.profile.layer_count();
     std::vector<std::vector<int>> cuts;
     for (int first = 1; first < layers; ++first) {
       cuts.push_back({first, layers - first});
     }
-    std::vector<CutTimings> all = benchmark_cuts(
-        context, planning, cuts, {.turns = 1, .seconds_a_turn = 0.1, .fewest_steps = 2});
+    std::vector<CutTimings> all =
+        benchmark_cuts(workload.net(), workload.sample(), planning.plan, planning.options, cuts,
+                       {.turns = 1, .seconds_a_turn = 0.1, .fewest_steps = 2});
     std::ranges::sort(all, {}, &CutTimings::step_seconds);
 
     cuts = {planning.plan.balance};
     std::ranges::transform(std::span(all).first(kRivals), std::back_inserter(cuts),
                            &CutTimings::balance);
     const std::vector<CutTimings> finalists =
-        benchmark_cuts(context, planning, cuts, {.turns = 7, .seconds_a_turn = 0.3});
-    const auto lead = [&](const CutTimings& timing) {
-      return median(finalists.front().ratios_to(timing));
-    };
+        benchmark_cuts(workload.net(), workload.sample(), planning.plan, planning.options, cuts,
+                       {.turns = 7, .seconds_a_turn = 0.3});
+    const auto lead = [&](const CutTimings& timing) { return finalists.front().ratio_to(timing); };
     const CutTimings best = std::ranges::max(finalists, {}, lead);
     state.counters = {{"cuts", layers - 1},
                       {"planned_cut", planning.plan.balance.front()},
@@ -94,7 +95,7 @@ void predict_efficiency(benchmark::State& state, Config config) {
   const Workload workload(config);
   for ([[maybe_unused]] auto turn : state) {
     const Profile profile =
-        plan_model(workload.context(), workload.options(), Purpose::report).profile;
+        profile_and_plan(workload.net(), workload.sample(), workload.options()).profile;
     for (const int stages : {4, 8}) {
       const CostEstimate estimate =
           plan_from_profile(profile, workload.options(stages), {}).estimate;

@@ -1,12 +1,13 @@
 // Predictions for clusters. Only the layers' sizes and their shares of the time are measured.
 
+#include <millrace/planner.h>
+
 #include <fmt/format.h>
 
 #include <algorithm>
 
 #include "bench/suites.h"
 #include "experiments/programs/timing/workload.h"
-#include "partition/planner.h"
 
 namespace millrace::bench {
 namespace {
@@ -25,7 +26,7 @@ Profile profile_on_the_assumed_gpu() {
       {.model = "resnet152", .batch_size = 2, .devices = {"cpu"}, .resolution = 224});
   Options options = workload.options(1);
   options.threads = 1;
-  Profile profile = plan_model(workload.context(), options, Purpose::report).profile;
+  Profile profile = profile_and_plan(workload.net(), workload.sample(), options).profile;
 
   DeviceProfile& device = profile.devices.front();
   double measured = 0;

@@ -11,8 +11,7 @@
 
 #include "bench/plain_loop.h"
 #include "bench/suites.h"
-#include "experiments/programs/timing/throughput.h"
-#include "partition/solve/calibration.h"
+#include "experiments/programs/timing/workload.h"
 #include "runtime/util/numbers.h"
 
 namespace millrace::bench {
@@ -33,7 +32,7 @@ class Runner {
                   workload_.options()) {}
 
   double rate(double seconds) {
-    return experiments::measure_throughput(pipeline_, workload_, seconds).samples_per_second;
+    return workload_.samples_per_second(workload_.time(pipeline_, seconds));
   }
   [[nodiscard]] const Plan& plan() const { return pipeline_.plan(); }
 
@@ -77,7 +76,7 @@ Config with(Config config, const std::function<void(Config&)>& change) {
   return config;
 }
 
-void add_cpu_contests(const std::string& model, int batch_size) {
+void add_cpu_comparisons(const std::string& model, int batch_size) {
   const auto name = [&](const char* group) {
     return fmt::format("cpu/{}/{}/batch:{}", group, model, batch_size);
   };
@@ -98,7 +97,7 @@ void add_cpu_contests(const std::string& model, int batch_size) {
             with(one_core, [](Config& c) { c.layout = Layout::channels_last; }));
 }
 
-void add_gpu_contests(int gpus) {
+void add_gpu_comparisons(int gpus) {
   const Config one_frame{
       .model = "resnet50", .batch_size = 1, .stages = 1, .devices = {"cuda:0"}, .resolution = 224};
   const Config graphed = with(one_frame, [](Config& c) { c.cuda_graphs = true; });
@@ -132,10 +131,10 @@ void register_speedups() {
                                           {"lenet", 16},
                                           {"resnet18", 32},
                                           {"resnet50", 32}}) {
-    add_cpu_contests(model, batch_size);
+    add_cpu_comparisons(model, batch_size);
   }
   if (const int gpus = system_info().gpus; gpus > 0) {
-    add_gpu_contests(gpus);
+    add_gpu_comparisons(gpus);
   }
 }
 

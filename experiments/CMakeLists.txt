@@ -10,7 +10,7 @@ millrace_add_library(millrace_experiments
     data/sampler.cpp
     data/tensors.cpp
     training/comparison.cpp
-    training/errands.cpp
+    training/other_ranks.cpp
     training/evaluation.cpp
     training/experiment.cpp
     training/loop.cpp
@@ -29,7 +29,6 @@ millrace_add_library(millrace_experiments
     programs/train.cpp
     programs/timing/balance_report.cpp
     programs/timing/balance_study.cpp
-    programs/timing/throughput.cpp
     programs/timing/workload.cpp
   DEPENDS millrace_datasets millrace_results millrace_fmt nlohmann_json::nlohmann_json)
 

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <millrace/options.h>
+#include <millrace/defaults.h>
 
 #include <algorithm>
 #include <cstdint>
@@ -13,6 +13,10 @@
 
 #include "models/registry.h"
 #include "runtime/schedule/schedule.h"
+
+namespace millrace {
+class ControlChannel;
+}
 
 namespace millrace::experiments {
 
@@ -132,6 +136,8 @@ struct Config {
 
   /// Not a flag. It marks a comparison's sequential run, which uses only rank 0.
   bool is_baseline = false;
+  /// Not a flag: the program's channel to the other ranks. Null in one process.
+  ControlChannel* ranks = nullptr;
   /// The flags that were given, such as "--batch-size".
   std::set<std::string> given{};
 

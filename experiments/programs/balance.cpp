@@ -11,20 +11,19 @@
 #include "experiments/results/report/report.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/engine/microbatch.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
 
 BalanceFigures figures_for_report(const Config& config, const BalanceStudy& study) {
-  const Planning& planning = study.planning;
+  const PlanReport& planning = study.planning;
   BalanceFigures figures{.run = {.config = config,
                                  .plan = planning.plan,
                                  .schedule = planning.options.schedule,
-                                 .microbatches = planning.candidate.microbatches},
+                                 .microbatches = planning.microbatches},
                          .model = planning.profile.model,
-                         .batch_size = planning.candidate.batch_size,
+                         .batch_size = planning.batch_size,
                          .step = {planning.estimate.step_seconds, measured_step(study.ours())},
                          .bottleneck = study.bottleneck(),
                          .idle_share = study.idle_share()};
@@ -65,7 +64,7 @@ void measure(const Config& config, RunFolder& out) {
   const Workload workload(config);
   print_notice("Profiling and planning...");
   BalanceStudy study = plan_study(workload);
-  Planning& planning = study.planning;
+  PlanReport& planning = study.planning;
   planning.profile.model = config.model;
 
   const std::filesystem::path folder = out.claim();

@@ -18,11 +18,11 @@
 #include "experiments/results/summary.h"
 #include "experiments/results/terminal.h"
 #include "experiments/text.h"
-#include "experiments/training/errands.h"
 #include "experiments/training/evaluation.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights.h"
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/file.h"
 
@@ -151,7 +151,7 @@ bool run_eval(const Config& flags) {
   const std::optional<Plan> saved_plan = read_plan(config);
   const Task task(config, Use::testing);
   const Network model = task.fresh_network();
-  const std::vector<Layer> layers = flatten(*model.net);
+  const std::vector<Layer>& layers = model.layers;
   const std::int64_t batch_size = test_batch_size(config);
 
   Options options = pipeline_options(config, static_cast<int>(layers.size()));
@@ -162,20 +162,20 @@ bool run_eval(const Config& flags) {
   }
   options.loss = {};
   const Plan plan =
-      balance_on_all_ranks(model, {task.rows(Split::test, 0, batch_size).input}, options);
+      balance_on_all_ranks(config, model, {task.rows(Split::test, 0, batch_size).input}, options);
   options.loss = model.loss();
   options.metric = model.metric();
   options.keep_outputs = predicts;
   {
     Options with_outputs = options;
     with_outputs.keep_outputs = true;
-    Pipeline trial = pipeline_on_all_ranks(model, plan, with_outputs);
-    try_testing(trial, task, batch_size);
+    Pipeline probe = pipeline_on_all_ranks(config, model, plan, with_outputs);
+    try_testing(probe, task, batch_size);
     if (predicts) {
-      require_classifier(trial, task, config);
+      require_classifier(probe, task, config);
     }
   }
-  Pipeline pipeline = pipeline_on_all_ranks(model, plan, options);
+  Pipeline pipeline = pipeline_on_all_ranks(config, model, plan, options);
 
   const std::filesystem::path folder = out.claim(config.model);
   print_result(fmt::format("{}\n{}\nresults   {}", task.describe(),

@@ -17,6 +17,13 @@
 namespace millrace::experiments {
 namespace {
 
+/// From another rank to rank 0.
+struct StopSignal {
+  int number = 0;
+
+  friend auto fields_of(StopSignal& self) { return std::tie(self.number); }
+};
+
 Json flags_to_agree_on(Program program, const Config& config) {
   Json flags{{"the program", name_of(program)}};
   flags.update(shared_flags(program, config));
@@ -32,34 +39,31 @@ Json flags_to_agree_on(Program program, const Config& config) {
 }  // namespace
 
 Membership::Membership(World& world, Program program, const Config& config)
-    : world_(world), program_(program), signals_(world.new_topic()) {
-  const auto pass_signal_on = [](int /*rank*/, const Packet& packet) {
-    if (stop_signal() == 0) {
-      ::kill(::getpid(), packet.text.get<int>());
-    }
-  };
+    : channel_(world), program_(program) {
   if (world.leads()) {
-    world.listen(signals_, {pass_signal_on, [](const std::exception_ptr& /*failure*/) {}});
+    channel_.on<StopSignal>([](int /*rank*/, StopSignal signal) {
+      if (stop_signal() == 0) {
+        ::kill(::getpid(), signal.number);
+      }
+    });
   } else {
     defer_signals();
   }
-  require_agreement(world, [&] { return flags_to_agree_on(program, config); });
+  require_agreement(channel_, [&] { return flags_to_agree_on(program, config); });
   watcher_ = std::jthread([this](const std::stop_token& stop) { watch(stop); });
 }
-
-Membership::~Membership() { world_.stop_listening(signals_); }
 
 void Membership::watch(const std::stop_token& stop) {
   constexpr std::chrono::milliseconds kInterval{50};
   // Enough to write a summary. Loading data, a long pass or a stuck GPU may take far longer.
   constexpr std::chrono::seconds kGrace{5};
-  bool has_passed_signal_on = world_.leads();
+  bool has_passed_signal_on = channel_.world().leads();
   for (std::chrono::milliseconds since_loss{}; !stop.stop_requested();
        std::this_thread::sleep_for(kInterval)) {
     if (stop_signal() != 0 && !std::exchange(has_passed_signal_on, true)) {
-      world_.send(0, {Json(stop_signal())}, signals_);
+      channel_.send(0, StopSignal{stop_signal()});
     }
-    const std::exception_ptr loss = world_.failure();
+    const std::exception_ptr loss = channel_.world().failure();
     if (loss) {
       since_loss += kInterval;
     }

@@ -3,7 +3,7 @@
 #include <thread>
 
 #include "experiments/cli/command_line.h"
-#include "runtime/comm/world.h"
+#include "runtime/comm/control_channel.h"
 
 namespace millrace::experiments {
 
@@ -13,16 +13,16 @@ class Membership {
  public:
   /// For all ranks at once. Throws InvalidArgument, naming a flag in which they differ.
   Membership(World& world, Program program, const Config& config);
-  ~Membership();
   Membership(const Membership&) = delete;
   Membership& operator=(const Membership&) = delete;
+
+  ControlChannel& channel() { return channel_; }
 
  private:
   void watch(const std::stop_token& stop);
 
-  World& world_;
+  ControlChannel channel_;
   Program program_;
-  World::Topic signals_;
   std::jthread watcher_;
 };
 

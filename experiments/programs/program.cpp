@@ -9,7 +9,7 @@
 #include "experiments/cli/process.h"
 #include "experiments/programs/membership.h"
 #include "experiments/results/run_folder.h"
-#include "experiments/training/errands.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/util/errors.h"
 
@@ -24,7 +24,7 @@ int status_when_unfinished() {
   return stop_signal() != 0 ? exit_status_for_signal(stop_signal()) : kExitFailed;
 }
 
-Ending ending_of(c10::function_ref<Ending()> work) {
+Exit exit_of(c10::function_ref<Exit()> work) {
   try {
     return work();
   } catch (const InvalidArgument& error) {
@@ -36,23 +36,25 @@ Ending ending_of(c10::function_ref<Ending()> work) {
   }
 }
 
-Ending lead(Program program, const Config& config, bool (*body)(const Config&)) {
-  const Ending ending = ending_of([&] {
+Exit lead(Program program, const Config& config, bool (*body)(const Config&)) {
+  const Exit exit = exit_of([&] {
     if (program != Program::train && program != Program::compare) {
       require_no_training_in(config.out);
     }
-    return Ending{body(config) ? kExitDone : status_when_unfinished()};
+    return Exit{body(config) ? kExitDone : status_when_unfinished()};
   });
-  dismiss_other_ranks(config, ending);
-  return ending;
+  if (config.ranks != nullptr) {
+    config.ranks->broadcast(exit);
+  }
+  return exit;
 }
 
-Ending follow(const Config& config) {
-  Ending ending = run_errands(config);
-  if (ending.status == kExitFailed && ending.error.empty()) {
-    ending.error = "the run has failed or diverged; rank 0 has the details";
+Exit follow(const Config& config) {
+  Exit exit = serve_rank_0(config);
+  if (exit.status == kExitFailed && exit.error.empty()) {
+    exit.error = "the run has failed or diverged; rank 0 has the details";
   }
-  return ending;
+  return exit;
 }
 
 }  // namespace
@@ -61,27 +63,27 @@ int run_program(Program program, std::span<char* const> argv, bool (*body)(const
   configure_process();
   World* world = nullptr;
   std::optional<Membership> membership;
-  const Ending ending = ending_of([&] {
-    const std::optional<Config> config = parse_flags(program, {argv.begin() + 1, argv.end()});
+  const Exit exit = exit_of([&] {
+    std::optional<Config> config = parse_flags(program, {argv.begin() + 1, argv.end()});
     if (!config) {
-      return Ending{kExitDone};
+      return Exit{kExitDone};
     }
     world = world_of(rank_options(*config));
     if (world != nullptr) {
-      membership.emplace(*world, program, *config);
+      config->ranks = &membership.emplace(*world, program, *config).channel();
     }
     return world == nullptr || world->leads() ? lead(program, *config, body) : follow(*config);
   });
-  if (!ending.error.empty()) {
+  if (!exit.error.empty()) {
     print_notice(fmt::format(
         "{}{}: error: {}", name_of(program),
         world == nullptr || world->leads() ? "" : fmt::format(", rank {}", world->rank()),
-        ending.error));
+        exit.error));
   }
   if (world != nullptr) {
     world->leave();
   }
-  return ending.status;
+  return exit.status;
 }
 
 }  // namespace millrace::experiments

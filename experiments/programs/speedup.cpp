@@ -10,15 +10,14 @@
 #include "experiments/cli/flags.h"
 #include "experiments/cli/table.h"
 #include "experiments/programs/program.h"
-#include "experiments/programs/timing/throughput.h"
+#include "experiments/programs/timing/workload.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/results/summary.h"
 #include "experiments/results/terminal.h"
 #include "experiments/text.h"
-#include "experiments/training/errands.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/device/cpu_load.h"
-#include "runtime/engine/microbatch.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
@@ -27,7 +26,7 @@ namespace {
 struct Run {
   Options options;
   Plan plan;
-  Throughput measured{};
+  StepTimes measured{};
   /// Whether every stage replayed graphs.
   bool graphed = false;
   /// As in Summary.
@@ -47,12 +46,12 @@ std::vector<Run> plan_runs(const Config& config, const Workload& workload) {
     print_notice(stages > 0 ? fmt::format("Planning {}...", counted(stages, "stage"))
                             : "Planning...");
     const Options options = workload.options(stages);
-    Plan plan = balance_on_all_ranks(workload.model(), workload.sample(), options);
+    Plan plan = balance_on_all_ranks(config, workload.model(), workload.sample(), options);
     if (workload.saved_plan()) {
       plan.peer_copies = workload.saved_plan()->peer_copies;
     }
     if (stages > 0 || runs.empty() || plan.stages() > 1) {
-      runs.push_back({as_planned(options, plan), plan});
+      runs.push_back({with_choices_of(plan, options), plan});
     }
   }
   return runs;
@@ -70,8 +69,8 @@ void report(const Config& config, const std::vector<Run>& runs,
     const bool contended = &plan != &runs.front().plan &&
                            std::max(contention, runs.front().contention) > kMostContention;
     footnote = contended ? "\n* measured while other programs took the cores" : footnote;
-    const double rate = measured.samples_per_second;
-    const double speed_up = rate / runs.front().measured.samples_per_second;
+    const double rate = static_cast<double>(config.batch_size) / measured.step_seconds;
+    const double speed_up = runs.front().measured.step_seconds / measured.step_seconds;
     const double median = 1000 * measured.median_latency;
     const double p99 = 1000 * measured.p99_latency;
     table.add({stages_of(plan), fmt::format("{:.1f}", rate),
@@ -110,9 +109,9 @@ bool run_speedup(const Config& config) {
   for (Run& run : runs) {
     print_result("\n" +
                  describe_plan(config, run.options, run.plan, size_to_split(workload.sample())));
-    Pipeline pipeline = pipeline_on_all_ranks(workload.model(), run.plan, run.options);
+    Pipeline pipeline = pipeline_on_all_ranks(config, workload.model(), run.plan, run.options);
     ContentionMeter meter(pids_on_this_host(config));
-    run.measured = measure_throughput(pipeline, workload, config.seconds);
+    run.measured = workload.time(pipeline, config.seconds);
     run.contention = meter.take_share();
     const std::vector<StageStats> stages = pipeline.stats().stages;
     report_graph_obstacles(stages);

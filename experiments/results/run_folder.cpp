@@ -19,8 +19,8 @@
 #include "experiments/cli/console.h"
 #include "experiments/results/metrics.h"
 #include "experiments/results/summary.h"
-#include "runtime/engine/checkpoint_store.h"
 #include "runtime/util/file.h"
+#include <millrace/checkpoint.h>
 
 namespace millrace::experiments {
 namespace {

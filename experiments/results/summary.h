@@ -92,6 +92,7 @@ struct Summary {
   Status status = Status::running;
   /// Why the run did not complete.
   std::string reason{};
+  bool ran_out_of_memory = false;
   std::optional<std::int64_t> diverged_at_step{};
   RunState state{};
   std::int64_t test_samples = 0;

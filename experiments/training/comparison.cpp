@@ -1,6 +1,7 @@
 #include "experiments/training/comparison.h"
 
 #include <millrace/error.h>
+#include <millrace/planner.h>
 #include <millrace/system.h>
 
 #include <fmt/format.h>
@@ -15,10 +16,10 @@
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
-#include "partition/measure/timed_run.h"
 #include "runtime/device/cpu_quota.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace::experiments {
 namespace {
@@ -35,13 +36,15 @@ int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
   }
 
   const Network model = experiment.task().fresh_network();
-  const std::vector<Layer> layers = flatten(*model.net);
   const Batch sample = experiment.task().rows(Split::train, 0, experiment.batch_size());
   const auto step_seconds = [&](int threads, int steps) {
     Options options = job.options;
     options.threads = threads;
     options.alone = true;
-    return TimedRun(layers, sample, job.plan, options, system_backend()).time(steps).step_seconds;
+    const BenchmarkOptions once{.turns = 1, .seconds_a_turn = 0, .fewest_steps = steps};
+    return benchmark_cuts(*model.net, sample, job.plan, options, {job.plan.balance}, once)
+        .front()
+        .step_seconds();
   };
 
   try {
@@ -68,11 +71,6 @@ int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
 }
 
 bool is_interleaved(std::string_view schedule) { return schedule == "interleaved"; }
-
-/// By the time that libtorch's error arrives here, only its text is left.
-bool is_out_of_memory(std::string_view message) {
-  return message.find("out of memory") != std::string_view::npos;
-}
 
 /// The flags for one of the `listed` schedules, without those that only suit another of them. A
 /// flag that suits none of them stays, so that the library refuses it.
@@ -176,7 +174,7 @@ TrainingJob plan_beside(const std::vector<TrainingJob>& planned, const Experimen
   }
   config.stages = previous.plan.stages();
   config.auto_stages = false;
-  config.devices = devices_under(previous.plan, pipeline_options(config, 0));
+  config.devices = devices_under(previous.plan, pipeline_options(config, 0), process_count(config));
   config.balance.clear();
   config.plan.clear();
   return plan_run(experiment, config, std::nullopt);
@@ -190,7 +188,7 @@ Summary run_baseline(const Experiment& experiment, const ComparisonPlan& planned
   } else {
     // The optimizer's state can be what no longer fits, and that shows only in training.
     summary = run_job(experiment, planned.baseline, folder);
-    if (summary.status != Status::failed || !is_out_of_memory(summary.reason)) {
+    if (!summary.ran_out_of_memory) {
       return summary;
     }
   }
@@ -280,9 +278,10 @@ ComparisonPlan plan_comparison(const Experiment& experiment, const Config& confi
       std::ranges::max_element(planned.pipelined, {}, [](const TrainingJob& job) {
         return job.plan.stages();
       })->plan;
-  planned.baseline = {.config = baseline_config(config, pipelined),
-                      .options = {.schedule = "sequential"},
-                      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}}};
+  planned.baseline = {
+      .config = baseline_config(config, pipelined),
+      .options = {.schedule = "sequential", .devices = {"cpu"}, .alone = true},
+      .plan = {.balance = {static_cast<int>(pipelined.layers.size())}, .layers = pipelined.layers}};
   try {
     TrainingJob& baseline = planned.baseline;
     baseline = plan_run(experiment, baseline.config, std::nullopt);
@@ -290,10 +289,8 @@ ComparisonPlan plan_comparison(const Experiment& experiment, const Config& confi
       baseline.config.threads = baseline.options.threads =
           fastest_thread_count(experiment, baseline);
     }
-  } catch (const DoesNotFit& error) {
-    planned.baseline_obstacle = error.what();
-  } catch (const std::exception& error) {
-    if (!is_out_of_memory(error.what())) {
+  } catch (...) {
+    if (!is_out_of_memory(std::current_exception())) {
       throw;
     }
     planned.baseline_obstacle = message_of(std::current_exception());

@@ -10,7 +10,6 @@
 #include "experiments/data/device_images.h"
 #include "experiments/data/prefetcher.h"
 #include "runtime/device/backend.h"
-#include "runtime/engine/microbatch.h"
 
 namespace millrace::experiments {
 namespace {

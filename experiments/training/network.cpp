@@ -181,6 +181,7 @@ Network make_network(const NetworkSpec& spec, std::uint64_t seed) {
   seed_weights(seed);
   auto [net, warnings] = build(spec.name, spec.shape);
   Network model{.net = std::make_shared<const torch::nn::Sequential>(net),
+                .layers = Model(net).layers(),
                 .warnings = std::move(warnings),
                 .spec = spec};
 

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <millrace/loss.h>
+#include <millrace/model.h>
 
 #include <ATen/core/Tensor.h>
 
@@ -57,6 +58,7 @@ struct NetworkSpec {
 /// headers.
 struct Network {
   std::shared_ptr<const torch::nn::Sequential> net{};
+  std::vector<Layer> layers{};
   /// The network's parameters and buffers, not copies, named as in `state_dict()`.
   NamedTensors state{};
   std::int64_t parameter_count = 0;

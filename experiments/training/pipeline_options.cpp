@@ -14,8 +14,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/results/summary.h"
 #include "experiments/text.h"
-#include "runtime/comm/world.h"
-#include "runtime/engine/resolved_options.h"
+#include "runtime/comm/control_channel.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/file.h"
 
@@ -38,38 +37,38 @@ Optimizer optimizer_of(const Config& config) {
 }
 
 /// Where a plan's workers are, and their threads.
-Placement placement_of(const Config& config, const Plan& plan) {
+Settings placement_of(const Config& config, const Plan& plan) {
   Options options = rank_options(config);
   options.schedule = "interleaved";  // It takes any plan.
   options.microbatches = plan.replicas;
   options.threads = config.threads.value_or(0);
-  return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend());
+  return resolve_options(plan, options);
 }
 
-std::string describe_processes(const Config& config, const Placement& placement) {
-  const World* const world = world_of(rank_options(config));
-  if (world == nullptr) {
+std::string describe_processes(const Config& config, const Settings& placement) {
+  if (config.ranks == nullptr) {
     return "";
   }
+  const World& world = config.ranks->world();
   std::set<std::string> hosts;
   for (const int rank : placement.ranks) {
-    hosts.insert(world->rank_infos()[rank].host);
+    hosts.insert(world.rank_infos()[rank].host);
   }
-  return fmt::format(", in {} of {} processes on {}", placement.processes(), world->size(),
+  return fmt::format(", in {} of {} processes on {}", placement.ranks.back() + 1, world.size(),
                      counted(std::ssize(hosts), "host"));
 }
 
-std::string describe_ranks(const Placement& placement, int stage) {
+std::string describe_ranks(const Settings& placement, int stage) {
   std::set<int> ranks;
   for (int replica = 0; replica < placement.replicas; ++replica) {
-    ranks.insert(placement.ranks[placement.worker_of(replica, stage)]);
+    ranks.insert(placement.ranks[replica * placement.stages + stage]);
   }
-  return placement.processes() == 1
+  return placement.ranks.back() == 0
              ? ""
              : fmt::format(" of rank{} {}", ranks.size() > 1 ? "s" : "", fmt::join(ranks, ", "));
 }
 
-std::string describe_chunks(const Plan& plan, const Placement& placement) {
+std::string describe_chunks(const Plan& plan, const Settings& placement) {
   std::string text;
   for (const auto& [stage, layers, seconds] : chunks_of(plan)) {
     text += fmt::format("\n  stage {} on {}{}: ", stage, plan.devices.at(stage),
@@ -149,20 +148,6 @@ Options pipeline_options(const Config& config, int layers) {
   return options;
 }
 
-ScheduleSettings schedule_settings(const Options& options, const Plan& plan, BatchSize size) {
-  ScheduleSettings settings{microbatches_for(options, plan.stages(), plan.replicas, size)};
-  if (options.schedule == kOnline.name) {
-    const auto microbatches =
-        static_cast<int>(std::min<std::int64_t>(settings.microbatches, size.rows));
-    settings.online = options.online;
-    settings.trial_steps = takes_trial_steps(options) && microbatches > plan.replicas;
-    settings.online->delay_per_stage = online_delay_per_stage(
-        {.stages = plan.stages(), .delay_per_stage = options.online.delay_per_stage},
-        (microbatches + plan.replicas - 1) / plan.replicas);
-  }
-  return settings;
-}
-
 Options rank_options(const Config& config) {
   Options options{.alone = config.alone};
   if (config.timeout) {
@@ -178,14 +163,14 @@ int processes_of(const Config& config, const Plan& plan) {
 }
 
 std::vector<int> pids_on_this_host(const Config& config) {
-  const World* const world = world_of(rank_options(config));
-  if (world == nullptr) {
+  if (config.ranks == nullptr) {
     return {::getpid()};
   }
+  const World& world = config.ranks->world();
   std::vector<int> pids;
-  for (const RankInfo& member : world->rank_infos()) {
-    if (member.host == world->rank_infos()[world->rank()].host) {
-      pids.push_back(member.pid);
+  for (const RankInfo& info : world.rank_infos()) {
+    if (info.host == world.rank_infos()[world.rank()].host) {
+      pids.push_back(info.pid);
     }
   }
   return pids;
@@ -201,6 +186,14 @@ std::optional<Plan> read_plan(const Config& config) {
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(fmt::format("--plan {}: {}", config.plan.string(), error.what()));
   }
+}
+
+Options with_choices_of(const Plan& plan, Options options) {
+  if (options.schedule == kAutoSchedule) {
+    options.schedule = plan.schedule;
+    options.recompute = options.recompute || plan.recompute;
+  }
+  return options;
 }
 
 Options following(const Plan& plan, Options options, const Config& config) {
@@ -232,22 +225,32 @@ Options following(const Plan& plan, Options options, const Config& config) {
           plan.schedule));
     }
     options.schedule = kAutoSchedule;
-    options = as_planned(options, plan);
+    options = with_choices_of(plan, options);
   }
   return options;
 }
 
-void require_work_for_all(const Config& config, const Options& options, int layers) {
+void require_work_for_all(const Config& config, Options options, int layers) {
   const int processes = process_count(config);
   if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
     return;
   }
-  const Placement placement = variants_of(options, {}, layers, system_backend()).front().placement;
-  if (placement.processes() < processes) {
+  if (options.schedule == kAutoSchedule) {
+    // Whichever schedule wins has the same stages, and this one takes any cut.
+    options.schedule = "interleaved";
+    const auto listed = static_cast<int>(options.balance.size());
+    options.chunks =
+        std::max({options.chunks, options.stages > 0 ? listed / options.stages : 0, 1});
+  }
+  const Plan cut{.balance = options.balance,
+                 .chunks = default_chunks(options),
+                 .layers = std::vector<std::string>(layers)};
+  const Settings placement = resolve_options(cut, options);
+  if (placement.ranks.back() + 1 < processes) {
     throw InvalidArgument(fmt::format(
         "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
         "With --alone each makes a run of its own",
-        processes, counted(placement.stages(), "stage"),
+        processes, counted(placement.stages, "stage"),
         placement.replicas > 1 ? fmt::format(" in {} replicas", placement.replicas) : ""));
   }
 }
@@ -259,10 +262,10 @@ bool still_fits(const Plan& plan, const Config& config) try {
     return false;
   }
   const Options options = following(plan, asked, config);
-  const Plan cut{.balance = plan.balance, .chunks = plan.chunks};
+  const Plan cut{.balance = plan.balance, .chunks = plan.chunks, .layers = plan.layers};
   return std::ssize(plan.devices) >= process_count(config) &&
          default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
-         resolve(options, cut, layers, system_backend()).device_names() == plan.devices;
+         resolve_options(cut, options).devices == plan.devices;
 } catch (const InvalidArgument&) {
   return false;
 }
@@ -271,18 +274,13 @@ int chunks_per_stage(const Config& config) {
   return default_chunks({.schedule = config.schedule(), .chunks = config.chunks.value_or(0)});
 }
 
-int threads_per_stage(const Options& options, const Plan& plan) {
-  return resolve(options, plan, static_cast<int>(plan.layers.size()), system_backend())
-      .threads_per_cpu_stage;
-}
-
 std::string describe_devices(const Config& config, const Plan& plan) {
   std::vector<std::string> devices;
   std::ranges::copy_if(plan.devices, std::back_inserter(devices), [&](const std::string& device) {
     return std::ranges::count(devices, device) == 0;
   });
   std::string text = fmt::format("{}", fmt::join(devices, ", "));
-  const Placement placement = placement_of(config, plan);
+  const Settings placement = placement_of(config, plan);
   if (text != "cpu") {
     return text + describe_processes(config, placement);
   }
@@ -304,15 +302,15 @@ std::string describe_schedule(const Options& options, const Plan& plan, BatchSiz
   if (plan.replicas > 1) {
     text += fmt::format(", {} replicas", plan.replicas);
   }
-  const auto [microbatches, online, trial_steps] = schedule_settings(options, plan, size);
-  if (microbatches > 1) {
-    text += fmt::format(", {} micro-batches", microbatches);
+  const Settings settings = resolve_options(plan, options, size);
+  if (settings.microbatches > 1) {
+    text += fmt::format(", {} micro-batches", settings.microbatches);
   }
   text += options.recompute ? ", with recomputation" : "";
-  if (online && plan.stages() > 1) {
+  if (const auto& online = settings.online; online && plan.stages() > 1) {
     text += fmt::format("\nrule      delay {} a stage, damping {}, reach {}, ramp {}{}",
                         online->delay_per_stage, online->damping, online->reach, online->ramp,
-                        trial_steps ? ", trial steps" : "");
+                        settings.takes_trial_steps ? ", trial steps" : "");
   }
   if (plan.advised_microbatches > 0) {
     text += fmt::format(

@@ -7,7 +7,6 @@
 #include <string>
 
 #include "experiments/cli/config.h"
-#include "runtime/engine/resolved_options.h"
 
 namespace millrace::experiments {
 
@@ -18,7 +17,7 @@ std::optional<int> microbatches_of(const Config& config);
 /// The library checks the values. Callers replace the loss, and add the schedule of the rate.
 Options pipeline_options(const Config& config, int layers);
 
-/// Only the options that `world_of` reads.
+/// Only the options that say which job to join.
 Options rank_options(const Config& config);
 /// The number of processes that the launcher started, and the number that get a stage of the plan.
 int process_count(const Config& config);
@@ -29,29 +28,20 @@ std::vector<int> pids_on_this_host(const Config& config);
 /// Reads the file of `--plan`, if given. Throws InvalidArgument.
 std::optional<Plan> read_plan(const Config& config);
 
+/// Replaces the schedule "auto" with what the planner has chosen.
+Options with_choices_of(const Plan& plan, Options options);
+
 /// Changes `options` so that `balance()` keeps the plan's cut. It also keeps a schedule that the
 /// planner chose, unless `--schedule` names another. `--layout`, `--devices` and `--replicas` win
 /// over the plan. Throws InvalidArgument if `--balance` disagrees.
 Options following(const Plan& plan, Options options, const Config& config);
 
 /// Throws InvalidArgument if a process would get no stage of a model with that many layers.
-void require_work_for_all(const Config& config, const Options& options, int layers);
+void require_work_for_all(const Config& config, Options options, int layers);
 /// Whether the flags allow a checkpoint's plan, and would put its stages where they were.
 bool still_fits(const Plan& plan, const Config& config);
 
 int chunks_per_stage(const Config& config);
-/// The compute threads of each stage on the CPU.
-int threads_per_stage(const Options& options, const Plan& plan);
-
-/// The schedule's settings for a full batch, with the library's defaults filled in.
-struct ScheduleSettings {
-  int microbatches = 1;
-  /// Only under "online".
-  std::optional<OnlineRule> online{};
-  bool trial_steps = false;
-};
-ScheduleSettings schedule_settings(const Options& options, const Plan& plan, BatchSize size);
-
 // For the terminal. No text ends in a newline.
 
 std::string describe_devices(const Config& config, const Plan& plan);

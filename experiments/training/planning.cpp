@@ -11,12 +11,12 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/results/run_folder.h"
-#include "experiments/training/errands.h"
 #include "experiments/training/evaluation.h"
 #include "experiments/training/experiment.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/saved_run.h"
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/cut.h"
 
 namespace millrace::experiments {
@@ -26,16 +26,17 @@ namespace {
 Plan try_evaluating(const Experiment& experiment, const Network& model, const TrainingJob& job) {
   Options options = job.options;
   options.keep_outputs = true;
-  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
+  Pipeline pipeline = pipeline_on_all_ranks(job.config, model, job.plan, options);
   try_testing(pipeline, experiment.task(), test_batch_size(job.config));
   return pipeline.plan();
 }
 
 /// `balance()` on a batch of `rows` samples. It tries the smallest micro-batch of those.
-Plan balance_on(std::int64_t rows, const Experiment& experiment, const Network& model,
-                const Options& options) {
+Plan balance_on(std::int64_t rows, const Experiment& experiment, const Config& config,
+                const Network& model, const Options& options) {
   try {
-    return balance_on_all_ranks(model, experiment.task().rows(Split::train, 0, rows), options);
+    return balance_on_all_ranks(config, model, experiment.task().rows(Split::train, 0, rows),
+                                options);
   } catch (const DoesNotFit&) {
     throw;
   } catch (const InvalidArgument& error) {
@@ -85,7 +86,7 @@ TrainingJob plan_with(const Experiment& experiment, const Config& config,
     print_transient(fmt::format("planning {}...", config.schedule()));
   }
   const Network model = experiment.task().fresh_network();
-  const std::vector<Layer> layers = flatten(*model.net);
+  const std::vector<Layer>& layers = model.layers;
   const auto layer_count = static_cast<int>(layers.size());
   TrainingJob job{.config = config, .options = pipeline_options(config, layer_count)};
   job.options.loss = model.loss();
@@ -111,25 +112,25 @@ TrainingJob plan_with(const Experiment& experiment, const Config& config,
   if (!given || job.options.schedule == kAutoSchedule) {
     Options options = job.options;
     if (given) {
-      options.devices = devices_under(*given, options);
+      options.devices = devices_under(*given, options, process_count(config));
     }
-    job.plan = balance_on(untried.front(), experiment, model, options);
-    job.options = as_planned(job.options, job.plan);
+    job.plan = balance_on(untried.front(), experiment, config, model, options);
+    job.options = with_choices_of(job.plan, job.options);
     untried.erase(untried.begin());
   }
   job.plan = try_evaluating(experiment, model, job);
   require_steps_between_drains(experiment, job);
 
-  // With these, `balance()` only makes a trial run of the plan, and checks a memory limit.
-  Options trial = job.options;
-  trial.balance = job.plan.balance;
-  trial.chunks = job.plan.chunks;
-  trial.replicas = job.plan.replicas;
-  trial.auto_replicas = false;
-  trial.devices = devices_under(job.plan, job.options);
-  trial.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
+  // With these, `balance()` only makes a dry run of the plan, and checks a memory limit.
+  Options planned = job.options;
+  planned.balance = job.plan.balance;
+  planned.chunks = job.plan.chunks;
+  planned.replicas = job.plan.replicas;
+  planned.auto_replicas = false;
+  planned.devices = devices_under(job.plan, job.options, process_count(config));
+  planned.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
   for (const std::int64_t rows : untried) {
-    balance_on(rows, experiment, model, trial);
+    balance_on(rows, experiment, config, model, planned);
   }
   return job;
 }

@@ -14,8 +14,8 @@
 #include "experiments/results/report/report.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/results/terminal.h"
-#include "experiments/training/errands.h"
 #include "experiments/training/loop.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
@@ -41,7 +41,7 @@ void train_and_save(const Experiment& experiment, const TrainingJob& job, const 
   if (!job.config.trace) {
     options.trace_limit = timeline_events(job.plan, summary.microbatches);
   }
-  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
+  Pipeline pipeline = pipeline_on_all_ranks(job.config, model, job.plan, options);
   if (job.resumed) {
     pipeline.load(folder / kCheckpointFolder);
   }
@@ -107,8 +107,7 @@ void warn_of_shuffled_partime(const TrainingJob& job) {
 }  // namespace
 
 Summary blank_summary(const Experiment& experiment, const TrainingJob& job) {
-  const ScheduleSettings settings =
-      schedule_settings(job.options, job.plan, experiment.size_to_split());
+  const Settings settings = resolve_options(job.plan, job.options, experiment.size_to_split());
   const Plan& plan = job.is_finished ? job.resumed->plan : job.plan;
   return {.config = job.config,
           .dataset = experiment.data().name(),
@@ -119,7 +118,7 @@ Summary blank_summary(const Experiment& experiment, const TrainingJob& job) {
           .recompute = job.options.recompute,
           .microbatches = settings.microbatches,
           .online = settings.online,
-          .trial_steps = settings.trial_steps,
+          .trial_steps = settings.takes_trial_steps,
           .test_samples = experiment.data().size(Split::test)};
 }
 
@@ -138,7 +137,7 @@ Summary run_job(const Experiment& experiment, const TrainingJob& job, const fs::
   }
   state.planned_steps = experiment.steps();
   if (!job.is_finished || state.threads_per_stage == 0) {
-    state.threads_per_stage = threads_per_stage(job.options, job.plan);
+    state.threads_per_stage = resolve_options(job.plan, job.options).threads_per_cpu_stage;
   }
   summary.checkpoint_saved = job.resumed.has_value();
   if (job.is_finished && holds_completed_run(folder, state.steps)) {
@@ -166,6 +165,7 @@ Summary run_job(const Experiment& experiment, const TrainingJob& job, const fs::
   } catch (...) {
     summary.status = Status::failed;
     summary.reason = message_of(std::current_exception());
+    summary.ran_out_of_memory = is_out_of_memory(std::current_exception());
   }
 
   if (summary.status != Status::completed) {

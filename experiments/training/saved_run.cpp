@@ -13,7 +13,6 @@
 #include "experiments/cli/flags.h"
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/stage/optimizer_settings.h"
 #include "runtime/util/crc32c.h"
 #include "runtime/util/file.h"
 
@@ -187,11 +186,10 @@ TrainingFlags flags_before_planning(const Experiment& experiment, const Config& 
 
 TrainingFlags resolved_schedule_flags(const Experiment& experiment, const Options& options,
                                       const Plan& plan) {
-  const auto [microbatches, online, trial_steps] =
-      schedule_settings(options, plan, experiment.size_to_split());
+  const Settings settings = resolve_options(plan, options, experiment.size_to_split());
   TrainingFlags flags{{"--schedule", options.schedule},
-                      {"--microbatches", fmt::to_string(microbatches)}};
-  if (online) {
+                      {"--microbatches", fmt::to_string(settings.microbatches)}};
+  if (const auto& online = settings.online) {
     flags.insert({{"--online-delay", fmt::to_string(online->delay_per_stage)},
                   {"--online-damping", fmt::to_string(online->damping)},
                   {"--online-reach", fmt::to_string(online->reach)},

@@ -33,7 +33,7 @@ Json parse_entry(const std::string& text) {
 /// which buffers `state_dict()` leaves out.
 void add_nonpersistent_buffers(NamedTensors& weights, const Network& model) {
   std::vector<std::string> added;
-  for (const Layer& layer : flatten(*model.net)) {
+  for (const Layer& layer : model.layers) {
     for (const auto& [name, buffer] : layer.buffers) {
       const bool is_a_norms = name.ends_with("running_mean") || name.ends_with("running_var") ||
                               name.ends_with("num_batches_tracked");
@@ -145,7 +145,7 @@ DataExpectations expectations_of(const Config& config, const TensorFile& init) {
   }
   const Network model = make_network({.name = config.model}, config.seed);
   std::vector<std::string> names;
-  for (const Layer& layer : flatten(*model.net)) {
+  for (const Layer& layer : model.layers) {
     std::ranges::transform(layer.parameters, std::back_inserter(names), &NamedTensor::name);
   }
   if (names.empty()) {

@@ -15,6 +15,7 @@
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 #include "tests/support/clocked_stream.h"
+#include "runtime/engine/engine.h"
 
 namespace millrace::test {
 namespace {

@@ -12,7 +12,7 @@
 #include "experiments/results/terminal.h"
 #include "experiments/text.h"
 #include "experiments/training/pipeline_options.h"
-#include "partition/solve/advice.h"
+#include "runtime/util/numbers.h"
 
 namespace millrace::experiments {
 namespace {
@@ -72,14 +72,14 @@ std::string describe_step(const BalanceStudy& study) {
   }
   const char* const source = measured ? "measured" : "predicted";
   text += fmt::format("\nrate        {:.1f} samples/s, {}",
-                      study.planning.candidate.batch_size / study.step_seconds(), source);
+                      study.planning.batch_size / study.step_seconds(), source);
   text += fmt::format("\nbottleneck  stage {}", study.bottleneck());
   if (study.stage_seconds(study.bottleneck()) < study.step_seconds() / 2) {
     text += " is the busiest, but the step is mostly waiting, for transfers or for other stages";
   }
   text += fmt::format("\nidle        {:.1f}% of the stages' time, {}", 100 * study.idle_share(),
                       source);
-  if (study.planning.candidate.is_crowded()) {
+  if (study.planning.is_crowded) {
     text += "\nnote        stages share a core or a GPU, so their times include queueing for it";
   }
   return text;
@@ -109,9 +109,9 @@ std::optional<double> measured_bytes(const BalanceStudy& study, int stage) {
 
 std::string describe_cluster(const Config& config, const BalanceStudy& study) {
   const Profile& profile = study.planning.profile;
-  const Candidate& candidate = study.planning.candidate;
+  const PlanReport& planning = study.planning;
   std::vector<std::string> kinds;
-  for (const StageDevice& stage_device : candidate.devices) {
+  for (const StageDevice& stage_device : planning.devices) {
     const DeviceProfile& kind = profile.devices[stage_device.kind];
     kinds.push_back(
         fmt::format("{}{} with {}", kind.name,
@@ -119,18 +119,18 @@ std::string describe_cluster(const Config& config, const BalanceStudy& study) {
                     describe_bytes(stage_device.memory_limit)));
   }
   kinds.erase(std::unique(kinds.begin(), kinds.end()), kinds.end());
-  const LinkProfile& link = candidate.devices.front().link;
+  const LinkProfile& link = planning.devices.front().link;
   std::string text = fmt::format(
       "PREDICTION from {}; nothing was run\nmodel     {}, batch {}, {}\n{}\n"
       "devices   one a stage: {}\nlinks     {:.3g} GB/s and {:.3g} us{}",
-      config.profile.string(), profile.model, candidate.batch_size,
+      config.profile.string(), profile.model, planning.batch_size,
       profile.trains ? "training" : "inference",
-      describe_schedule(study.planning.options, study.planning.plan, {candidate.batch_size}),
+      describe_schedule(study.planning.options, study.planning.plan, {planning.batch_size}),
       fmt::join(kinds, "; "), link.bandwidth / 1e9, link.latency * 1e6,
       config.link_bandwidth || config.link_latency
           ? ""
           : fmt::format(", as profiled from {} to {}", link.from, link.to));
-  const int rows = (candidate.batch_size + candidate.microbatches - 1) / candidate.microbatches;
+  const int rows = (planning.batch_size + planning.microbatches - 1) / planning.microbatches;
   if (rows != profile.rows) {
     text +=
         fmt::format("\nnote      scaled from the profile's micro-batch of {} samples to one of {}",
@@ -145,14 +145,14 @@ std::string balance_tables(const BalanceStudy& study) {
 }
 
 std::string to_json(const Config& config, const BalanceStudy& study) {
-  const Planning& planning = study.planning;
+  const PlanReport& planning = study.planning;
   Json json = start_summary(Status::completed);
   json["prediction"] = !study.ours().measured;
   json["model"] = planning.profile.model;
-  json["batch_size"] = planning.candidate.batch_size;
+  json["batch_size"] = planning.batch_size;
   json["schedule"] = planning.options.schedule;
   json["recompute"] = planning.options.recompute;
-  json["microbatches"] = planning.candidate.microbatches;
+  json["microbatches"] = planning.microbatches;
   json["advised_microbatches"] =
       planning.plan.advised_microbatches > 0 ? Json(planning.plan.advised_microbatches) : Json();
   json["stages"] = planning.plan.stages();

@@ -2,41 +2,35 @@
 
 #include <millrace/error.h>
 
+#include <c10/util/FunctionRef.h>
 #include <fmt/format.h>
 
 #include <chrono>
 
-#include "experiments/training/errands.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
-#include "partition/measure/peak_memory.h"
-#include "partition/solve/strategies.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
 
-BalanceStudy study_of(const std::optional<Plan>& saved, c10::function_ref<Planning()> plan) {
+BalanceStudy study_of(const std::optional<Plan>& saved, c10::function_ref<PlanReport()> plan) {
   const auto start = std::chrono::steady_clock::now();
   BalanceStudy study{.planning = plan()};
   study.planning_seconds =
       std::chrono::duration<double>(std::chrono::steady_clock::now() - start).count();
 
-  Planning& planning = study.planning;
+  PlanReport& planning = study.planning;
   if (saved && saved->schedule == planning.options.schedule) {
     planning.plan.schedule = saved->schedule;
     planning.plan.recompute = planning.options.recompute;
   }
-  const bool is_given = !planning.candidate.balance.empty() && planning.plan.balance.size() > 1;
+  const bool is_given = !planning.options.balance.empty() && planning.plan.balance.size() > 1;
   study.entries.push_back(
       {is_given ? "given" : "planned", planning.plan.balance, planning.estimate});
-  const CostModel cost_model(planning.profile, planning.candidate);
-  // What the timed runs lost to jitter, the other cuts will lose too.
-  const double simulated = cost_model.estimate(planning.plan.balance).step_seconds;
-  const double loss = simulated > 0 ? planning.estimate.step_seconds / simulated : 1;
-  for (const auto& [strategy, balance] : simple_cuts(planning.profile, planning.candidate)) {
-    study.entries.push_back({std::string(strategy), balance, cost_model.estimate(balance)});
-    study.entries.back().estimate.step_seconds *= loss;
+  for (const auto& [strategy, balance, estimate] : planning.simple_cuts) {
+    study.entries.push_back({strategy, balance, estimate});
   }
   return study;
 }
@@ -92,39 +86,33 @@ double BalanceStudy::idle_share() const {
 double BalanceStudy::slowdown(const Entry& entry) const {
   const std::optional<CutTimings>& timing = ours().measured;
   if (entry.measured && timing) {
-    return median(entry.measured->ratios_to(*timing));
+    return entry.measured->ratio_to(*timing);
   }
   return entry.estimate.step_seconds / planning.estimate.step_seconds;
 }
 
 BalanceStudy plan_study(const Workload& workload) {
   return study_of(workload.saved_plan(), [&] {
-    Planning planning;
-    plan_on_all_ranks(workload.model(), workload.context(), workload.options(), [&] {
-      planning = plan_model(workload.context(), workload.options(), Purpose::report);
-      return planning.plan;
-    });
-    return planning;
+    announce_planning(workload.config(), workload.model(), workload.options());
+    return profile_and_plan(workload.net(), workload.sample(), workload.options());
   });
 }
 
 void measure_study(const Workload& workload, const BenchmarkOptions& rules, BalanceStudy& study) {
-  const PlannerContext context = workload.context();
   std::vector<std::vector<int>> cuts;
   for (const BalanceStudy::Entry& entry : study.entries) {
     if (entry.estimate.fits) {
       cuts.push_back(entry.balance);
     }
   }
-  const Planning& planning = study.planning;
-  std::vector<CutTimings> timings;
-  plan_on_all_ranks(workload.model(), context, planning.options, [&] {
-    timings = benchmark_cuts(context, planning, cuts, rules);
-    TimedRun timed_run(context.layers, context.sample, planning.plan, planning.options,
-                       context.backend);
-    study.measured_bytes = measure_peak_memory(timed_run, context.backend);
-    return planning.plan;
-  });
+  const Plan& plan = study.planning.plan;
+  const Options& options = study.planning.options;
+  announce_planning(workload.config(), workload.model(), options);
+  std::vector<CutTimings> timings =
+      benchmark_cuts(workload.net(), workload.sample(), plan, options, cuts, rules);
+  announce_planning(workload.config(), workload.model(), options);
+  study.measured_bytes = measure_peak_memory(workload.net(), workload.sample(), plan, options);
+
   auto timing = timings.begin();
   for (BalanceStudy::Entry& entry : study.entries) {
     if (entry.estimate.fits) {

@@ -5,7 +5,6 @@
 #include <vector>
 
 #include "experiments/programs/timing/workload.h"
-#include "partition/benchmark_cuts.h"
 
 namespace millrace::experiments {
 
@@ -19,7 +18,7 @@ struct BalanceStudy {
     std::optional<CutTimings> measured{};
   };
 
-  Planning planning{};
+  PlanReport planning{};
   double planning_seconds = 0;
   /// The plan's own cut, then the simple ones.
   std::vector<Entry> entries{};

@@ -13,6 +13,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/data/formats/image_dataset.h"
 #include "experiments/training/pipeline_options.h"
+#include "runtime/model/layers.h"
 #include "runtime/schedule/cut.h"
 #include "runtime/util/tensors.h"
 
@@ -80,9 +81,8 @@ Workload::Workload(const Config& config)
   configure_libtorch(config);
   model_ = make_network({config.model, shape_, dtype, {loss_for(config.model)}}, config.seed);
   std::ranges::for_each(model_.warnings, print_warning);
-  layers_ = flatten(net());
   if (saved_plan_) {
-    require_same_model(*saved_plan_, names_of(layers_), parameter_counts(layers_));
+    require_same_model(*saved_plan_, names_of(model_.layers), parameter_counts(model_.layers));
   }
   sample_.input = models::takes_tokens(config.model) ? at::randint(shape_.classes, sizes, at::kLong)
                                                      : at::randn(sizes, dtype);
@@ -98,18 +98,21 @@ Value Workload::fresh_target() const {
                      models::takes_tokens(config_.model) ? sizes : sizes.slice(0, 1), at::kLong);
 }
 
-std::vector<Batch> Workload::batches_for(const Plan& plan, int count) const {
+StepTimes Workload::time(Pipeline& pipeline, double seconds) const {
+  constexpr int kTargets = 64;
+  // The batches start on the stages' devices.
+  const Plan& plan = pipeline.plan();
   const at::Tensor input = placed(sample_.input.tensor(), at::Device(plan.devices.front()),
                                   plan.channels_last && plan.devices.front() != "cpu",
                                   /*copy=*/false);
   // Another process gets its targets through the host.
   const at::Device last(process_count(config_) == 1 ? plan.devices.at(plan.stages() - 1) : "cpu");
   std::vector<Batch> batches;
-  while (std::ssize(batches) < count) {
+  while (std::ssize(batches) < kTargets) {
     const Value target = fresh_target();
     batches.push_back({input, target.empty() ? target : Value(target.tensor().to(last))});
   }
-  return batches;
+  return time_steps(pipeline, batches, seconds);
 }
 
 Options Workload::options(std::optional<int> stages) const {
@@ -118,12 +121,12 @@ Options Workload::options(std::optional<int> stages) const {
   if (is_built_in(config.model) && !models::is_classifier(config.model)) {
     config.lr = models::kTimingLearningRate;
   }
-  Options options = pipeline_options(config, static_cast<int>(layers_.size()));
+  Options options = pipeline_options(config, static_cast<int>(model_.layers.size()));
   options.loss = config.mode == "infer" ? Loss() : model_.loss();
   options.metric = {};
   if (saved_plan_) {
     options = following(*saved_plan_, options, config);
-    options.devices = devices_under(*saved_plan_, options);
+    options.devices = devices_under(*saved_plan_, options, process_count(config));
   }
   return options;
 }

@@ -2,13 +2,13 @@
 
 #include <millrace/options.h>
 #include <millrace/plan.h>
+#include <millrace/planner.h>
 
 #include <optional>
 #include <string>
 
 #include "experiments/cli/config.h"
 #include "experiments/training/network.h"
-#include "partition/profile_cluster.h"
 
 namespace millrace::experiments {
 
@@ -19,14 +19,18 @@ class Workload {
   explicit Workload(const Config& config);
 
   [[nodiscard]] const torch::nn::Sequential& net() const { return *model_.net; }
+  [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Network& model() const { return model_; }
   [[nodiscard]] const Batch& sample() const { return sample_; }
-  [[nodiscard]] PlannerContext context() const { return {layers_, sample_, system_backend()}; }
   /// Another target for the sample. A memorised batch would give denormal gradients, which are
   /// slow.
   [[nodiscard]] Value fresh_target() const;
-  /// The sample with that many fresh targets, already on the devices of a pipeline's plan.
-  [[nodiscard]] std::vector<Batch> batches_for(const Plan& plan, int count) const;
+  /// Times about `seconds` of a pipeline of this model, on the sample with fresh targets.
+  [[nodiscard]] StepTimes time(Pipeline& pipeline, double seconds) const;
+
+  [[nodiscard]] double samples_per_second(const StepTimes& times) const {
+    return static_cast<double>(config_.batch_size) / times.step_seconds;
+  }
 
   /// The flags in the library's terms, following `--plan` if it is given. `stages` replaces theirs.
   [[nodiscard]] Options options(std::optional<int> stages = {}) const;
@@ -42,7 +46,6 @@ class Workload {
   std::optional<Plan> saved_plan_;
   models::Shape shape_;
   Network model_;
-  std::vector<Layer> layers_;
   Batch sample_;
 };
 
