@@ -14,6 +14,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/results/summary.h"
 #include "experiments/text.h"
+#include "partition/candidates.h"
 #include "runtime/comm/world.h"
 #include "runtime/engine/resolved_options.h"
 #include "runtime/schedule/cut.h"
