@@ -9,7 +9,6 @@ millrace_add_library(millrace_solver
     solve/profile_json.cpp
     solve/search.cpp
     solve/solver.cpp
-    solve/strategies.cpp
   DEPENDS millrace_schedule)
 millrace_unity(millrace_solver)
 
@@ -20,9 +19,7 @@ millrace_add_library(millrace_partition
     measure/footprint.cpp
     measure/layout.cpp
     measure/links.cpp
-    measure/pass_timer.cpp
     measure/profiler.cpp
-    measure/scratch_state.cpp
     measure/timed_run.cpp
     measure/watched_allocator.cpp
     autotune.cpp

@@ -15,7 +15,8 @@ namespace millrace {
 namespace {
 
 constexpr std::size_t kFinalists = 3;
-/// Of the best one's step time. Further behind, a cut could win only by noise.
+/// A finalist's step time is at most this factor above the best one's. Further behind, a cut could
+/// win only by noise.
 constexpr double kFinalistsSpread = 1.1;
 constexpr int kTurnsEach = 2;
 constexpr int kMostTurns = 8;

@@ -6,8 +6,8 @@
 #include <exception>
 
 #include "partition/solve/advice.h"
-#include "partition/solve/strategies.h"
-#include "runtime/schedule/cut.h"
+#include "partition/solve/search.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/stage/stage_optimizer.h"
 
 namespace millrace {

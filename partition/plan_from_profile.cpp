@@ -60,15 +60,15 @@ PlanReport plan_from_profile(const Profile& profile, Options options, const Clus
   Backend no_gpus;
   options.devices = {"cpu"};
   options.alone = true;
-  constexpr int kUsualMost = 64;
   const int listed = cluster.devices.size() > 1 ? static_cast<int>(cluster.devices.size()) : 0;
   const int given = cluster.device_count > 0 ? cluster.device_count : listed;
   if (!options.auto_stages && !options.auto_replicas && options.stages == 0 &&
       options.balance.empty() && given > 0) {
     options.stages = std::max(given / std::max(options.replicas, 1), 1);
   }
-  const std::vector<ResolvedOptions> choices = resolve_choices(
-      options, counts_up_to(given > 0 ? given : kUsualMost), profile.layer_count(), no_gpus);
+  const std::vector<ResolvedOptions> choices =
+      resolve_choices(options, counts_up_to(given > 0 ? given : kDefaultDeviceCount),
+                      profile.layer_count(), no_gpus);
   std::vector<Candidate> candidates;
   candidates.reserve(choices.size());
   for (const ResolvedOptions& choice : choices) {

@@ -9,7 +9,7 @@
 
 #include "partition/autotune.h"
 #include "partition/solve/advice.h"
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 #include "runtime/device/devices.h"
 #include "runtime/engine/microbatch.h"
 #include "runtime/model/sharing.h"

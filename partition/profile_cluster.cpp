@@ -12,7 +12,7 @@
 #include "partition/measure/layout.h"
 #include "partition/measure/links.h"
 #include "partition/measure/profiler.h"
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 #include "runtime/engine/microbatch.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"

@@ -10,16 +10,14 @@ millrace_add_library(millrace_schedule
   SOURCES
     schedule/action.cpp
     schedule/checker.cpp
-    schedule/cut.cpp
     schedule/delayed.cpp
-    schedule/exchanges.cpp
     schedule/flush.cpp
     schedule/gpipe.cpp
     schedule/history.cpp
     schedule/interleaved.cpp
     schedule/one_f_one_b.cpp
     schedule/partime.cpp
-    schedule/plan_json.cpp
+    schedule/plans.cpp
     schedule/schedule.cpp
     schedule/simulator.cpp
     schedule/step_program.cpp
@@ -45,16 +43,11 @@ millrace_add_library(millrace_runtime
     util/safetensors.cpp
     util/tensors.cpp
     device/backend.cpp
-    device/cpu_load.cpp
-    device/cpu_quota.cpp
+    device/cpu.cpp
     device/devices.cpp
-    device/spin_limiter.cpp
     device/stopwatch.cpp
-    device/system.cpp
     device/threads.cpp
-    comm/address.cpp
     comm/agreement.cpp
-    comm/all_reduce.cpp
     comm/comm_thread.cpp
     comm/connection.cpp
     comm/control_channel.cpp
@@ -66,11 +59,9 @@ millrace_add_library(millrace_runtime
     comm/route.cpp
     comm/serialize.cpp
     comm/world.cpp
-    model/autocast.cpp
     model/autograd.cpp
     model/layers.cpp
-    model/loss.cpp
-    model/loss_checks.cpp
+    model/losses.cpp
     model/parameter_replicas.cpp
     model/random.cpp
     model/run.cpp
@@ -85,7 +76,6 @@ millrace_add_library(millrace_runtime
     stage/stage_optimizer.cpp
     stage/updater.cpp
     stage/weight_stash.cpp
-    engine/checkpoint_manifest.cpp
     engine/checkpoint_store.cpp
     engine/chunk.cpp
     engine/control_client.cpp

@@ -332,11 +332,14 @@ std::vector<Flag> loss_flags() {
 std::vector<Flag> pipeline_flags() {
   return {
       {"--stages", kTrain | kEval | kBalance, stage_count(),
-       "Stages [one per process or GPU, or 2 on the CPU]"},
+       fmt::format("Stages [one per process or GPU, or {} on the CPU]", kDefaultCpuStages)},
       {"--stages", kCompare, stages_to_compare(),
-       "Numbers of stages, such as 4 or 2,4,8 [one per process or GPU, or 2 on the CPU]"},
+       fmt::format(
+           "Numbers of stages, such as 4 or 2,4,8 [one per process or GPU, or {} on the CPU]",
+           kDefaultCpuStages)},
       {"--stages", kSpeedup, stages_to_time(),
-       "Numbers of stages, such as 1,2,4 [1, and one per process or GPU, or 2]"},
+       fmt::format("Numbers of stages, such as 1,2,4 [1, and one per process or GPU, or {}]",
+                   kDefaultCpuStages)},
       {"--replicas", kEval, integer(&Config::replicas), "Copies of the pipeline [1]"},
       {"--replicas", kAllButEval, integer_or_auto(&Config::replicas, &Config::auto_replicas),
        "Copies of the pipeline, which share out the micro-batches [1]"},
@@ -371,9 +374,12 @@ std::vector<Flag> schedule_flags() {
       {"--schedule", kCompare, schedule_list(/*allows_several=*/true),
        "{} (the fastest exact one)"},
       {"--microbatches", kAllButEval, integer(&Config::microbatches, 1, kMostMicrobatches),
-       "Micro-batches of a batch [4 under the exact pipelined schedules; under online, by the "
-       "batch and the stages; else 1]"},
-      {"--chunks", kAllButEval, integer(&Config::chunks), "Chunks per stage under interleaved [2]"},
+       fmt::format(
+           "Micro-batches of a batch [{} under the exact pipelined schedules; under online, by the "
+           "batch and the stages; else 1]",
+           kDefaultMicrobatches)},
+      {"--chunks", kAllButEval, integer(&Config::chunks),
+       fmt::format("Chunks per stage under interleaved [{}]", kDefaultInterleavedChunks)},
       {"--recompute", kAllButEval, toggle(&Config::recompute),
        "Save memory by running each forward pass twice"},
       {"--online-delay", kAllButEval, integer(&Config::online_delay),
@@ -427,7 +433,8 @@ std::vector<Flag> prediction_flags() {
       {"--profile", kBalance, verbatim("FILE", &Config::profile),
        "Predict from this profile.json, with a device for each stage, and run nothing"},
       {"--device-count", kBalance, integer(&Config::device_count, 1, kMostDevices),
-       "For the stages and replicas to share [as --devices lists; under auto, 64]"},
+       fmt::format("For the stages and replicas to share [as --devices lists; under auto, {}]",
+                   kDefaultDeviceCount)},
       {"--link-bandwidth", kBalance, parsed("RATE", &Config::link_bandwidth, parse_bandwidth),
        "Between stages, such as 25GB/s or 100Gbit/s [as profiled]"},
       {"--link-latency", kBalance, parsed("TIME", &Config::link_latency, parse_duration),

@@ -23,7 +23,7 @@
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights.h"
 #include "runtime/model/layers.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {

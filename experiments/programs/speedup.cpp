@@ -17,7 +17,7 @@
 #include "experiments/text.h"
 #include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/device/cpu_load.h"
+#include "runtime/device/cpu.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {

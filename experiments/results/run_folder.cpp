@@ -1,5 +1,6 @@
 #include "experiments/results/run_folder.h"
 
+#include <millrace/checkpoint.h>
 #include <millrace/error.h>
 
 #include <fcntl.h>
@@ -20,7 +21,6 @@
 #include "experiments/results/metrics.h"
 #include "experiments/results/summary.h"
 #include "runtime/util/file.h"
-#include <millrace/checkpoint.h>
 
 namespace millrace::experiments {
 namespace {

@@ -16,7 +16,7 @@
 #include "experiments/results/run_folder.h"
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/run.h"
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 #include "runtime/util/errors.h"
 #include "runtime/util/file.h"
 #include "runtime/util/numbers.h"

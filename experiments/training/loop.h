@@ -12,7 +12,7 @@
 #include "experiments/cli/console.h"
 #include "experiments/results/metrics.h"
 #include "experiments/training/planning.h"
-#include "runtime/device/cpu_load.h"
+#include "runtime/device/cpu.h"
 
 namespace millrace::experiments {
 

@@ -15,7 +15,7 @@
 #include "experiments/results/summary.h"
 #include "experiments/text.h"
 #include "runtime/comm/control_channel.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {
@@ -94,7 +94,8 @@ std::optional<int> microbatches_of(const Config& config) {
     return std::max(needed, replicas);
   }
   // A limit must not make the micro-batches larger than they would be without it.
-  const int stages = config.stages.value_or(std::max(static_cast<int>(config.balance.size()), 2));
+  const int stages =
+      config.stages.value_or(std::max(static_cast<int>(config.balance.size()), kDefaultCpuStages));
   const int usual =
       microbatches_for({.loss = cross_entropy}, stages, replicas, {config.batch_size});
   return needed > 1 ? std::optional(std::max(needed, usual)) : std::nullopt;

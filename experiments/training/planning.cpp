@@ -17,7 +17,7 @@
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/saved_run.h"
 #include "runtime/model/layers.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 
 namespace millrace::experiments {
 namespace {

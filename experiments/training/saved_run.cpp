@@ -288,8 +288,13 @@ Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& e
   // These two are set only if the default differs, because a default also adapts to a short batch.
   const auto pin = [&](const char* flag, std::optional<int>& field) {
     const std::string& then = saved.flags.at(flag);
-    if (!field &&
-        resolved_schedule_flags(experiment, pipeline_options(config, 0), plan).at(flag) != then) {
+    // The plan is the checkpoint's, and this run may have other stages and devices.
+    Options options = pipeline_options(config, 0);
+    options.stages = options.replicas = 0;
+    options.devices = {"cpu"};
+    options.link = Link::automatic;
+    options.alone = true;
+    if (!field && resolved_schedule_flags(experiment, options, plan).at(flag) != then) {
       field = std::stoi(then);
     }
   };

@@ -12,13 +12,21 @@ namespace millrace {
 /// The value of `Options::schedule` that leaves the choice to `balance()`.
 inline constexpr std::string_view kAutoSchedule = "auto";
 
+inline constexpr int kDefaultCpuStages = 2;
+/// Under the exact pipelined schedules.
+inline constexpr int kDefaultMicrobatches = 4;
+inline constexpr int kDefaultInterleavedChunks = 2;
+/// For `ClusterSpec::device_count`.
+inline constexpr int kDefaultDeviceCount = 64;
+
 struct BatchSize {
   std::int64_t rows = 0;
   /// More than 1 in a batch of token sequences that has a label for each token.
   std::int64_t samples_per_row = 1;
 };
 
-/// It has 0 rows, and is not split by default, if the input's tensors differ in dimension 0.
+/// The size that decides the default number of micro-batches. It has 0 rows if the input's tensors
+/// differ in dimension 0.
 BatchSize size_to_split(const Batch& batch);
 
 /// What `Options::microbatches` stands for in a training batch of that size.

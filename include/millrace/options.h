@@ -109,7 +109,7 @@ struct Options {
   std::int64_t memory_limit = 0;
   /// Record every action and transfer, for `Pipeline::trace()`.
   bool trace = false;
-  /// GraphedPass GPU stages from CUDA graphs, which the first push captures. They outlive a drain,
+  /// Replay GPU stages from CUDA graphs, which the first push captures. They outlive a drain,
   /// unless a tensor's memory, a mode or the batches' shape changes. The layers and the loss must
   /// then do the same for every batch of one shape, and keep no state on the host.
   /// What cannot be captured runs as usual; `StageStats` says why.

@@ -1,10 +1,12 @@
 #include "partition/measure/dry_run.h"
 
+#include <c10/core/InferenceMode.h>
 #include <c10/util/ScopeExit.h>
 #include <fmt/format.h>
 
 #include <algorithm>
 #include <future>
+#include <unordered_set>
 
 #include "runtime/device/threads.h"
 #include "runtime/kernels/own_kernels.h"
@@ -37,6 +39,8 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
       executor_(spec_, state_, no_versions_) {
   state_.place();
   executor_.attach();
+  // Only a real cut separates overlapping views, and there may be none before this layer.
+  input.packing.overlapping.clear();
   const Loss& loss = spec_.options.loss;
   microbatch_ = {
       .input = std::move(input),
@@ -118,6 +122,37 @@ void run_as_a_stage(Backend& backend, at::Device device, int threads,
   });
   start_compute_thread(threads, std::ref(task)).join();
   task.get_future().get();
+}
+
+ScratchState::ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last) {
+  const c10::InferenceMode normal_tensors(false);
+  std::unordered_set<const void*> seen;
+  // All copies first, so that running out of memory leaves the layers untouched.
+  for (const Layer& layer : layers) {
+    for (const NamedTensor& parameter : layer.parameters) {
+      const at::Tensor& tensor = parameter.tensor;
+      if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
+        swaps_.emplace_back(tensor, placed(tensor, memory, channels_last, /*copy=*/true));
+        if (tensor.requires_grad()) {
+          trainable_.push_back(parameter);
+        }
+      }
+    }
+    for (const auto& [name, buffer] : layer.buffers) {
+      if (seen.insert(buffer.unsafeGetTensorImpl()).second) {
+        swaps_.emplace_back(
+            buffer, buffer.variable_data().to(memory, buffer.scalar_type(), false, /*copy=*/true));
+      }
+    }
+  }
+  swap();
+}
+
+void ScratchState::swap() {
+  const c10::InferenceMode normal_tensors(false);
+  for (auto& [tensor, other] : swaps_) {
+    tensor.set_data(std::exchange(other, tensor.variable_data()));
+  }
 }
 
 }  // namespace millrace

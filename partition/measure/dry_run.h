@@ -3,15 +3,35 @@
 #include <millrace/options.h>
 
 #include <span>
+#include <utility>
 #include <vector>
 
-#include "partition/measure/scratch_state.h"
 #include "runtime/device/backend.h"
 #include "runtime/model/autograd.h"
-#include "runtime/model/loss_checks.h"
+#include "runtime/model/layers.h"
+#include "runtime/model/losses.h"
 #include "runtime/stage/eager_executor.h"
 
 namespace millrace {
+
+/// Points some layers' parameters and buffers at copies on a device, for as long as it lives.
+class ScratchState {
+ public:
+  ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last);
+  ~ScratchState() { swap(); }
+  ScratchState(const ScratchState&) = delete;
+  ScratchState& operator=(const ScratchState&) = delete;
+
+  /// Each once.
+  [[nodiscard]] const std::vector<NamedTensor>& trainable() const { return trainable_; }
+
+ private:
+  void swap();
+
+  std::vector<NamedTensor> trainable_;
+  /// Each tensor, with the memory that it does not have at present.
+  std::vector<std::pair<at::Tensor, at::Tensor>> swaps_;
+};
 
 class LayerRun;
 

@@ -1,7 +1,7 @@
 #pragma once
 
 #include "partition/measure/context.h"
-#include "partition/measure/scratch_state.h"
+#include "partition/measure/dry_run.h"
 #include "runtime/engine/engine.h"
 
 namespace millrace {

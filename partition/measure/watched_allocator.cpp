@@ -3,9 +3,7 @@
 #include <c10/core/CPUAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
 
-#include <algorithm>
 #include <mutex>
-#include <unordered_map>
 
 namespace millrace {
 namespace {
@@ -60,26 +58,6 @@ WatchedAllocator::WatchedAllocator(OnAllocate on_allocate, OnRelease on_release)
 WatchedAllocator::~WatchedAllocator() {
   c10::SetCPUAllocator(previous_);
   set_hooks(nullptr, nullptr);
-}
-
-std::size_t peak_bytes(const std::function<void()>& work) {
-  std::unordered_map<const void*, std::size_t> sizes;
-  std::size_t held = 0;
-  std::size_t peak = 0;
-  {
-    const WatchedAllocator watching(
-        [&](const void* memory, std::size_t bytes) {
-          sizes[memory] = bytes;
-          peak = std::max(peak, held += bytes);
-        },
-        [&](const void* memory) {
-          if (const auto known = sizes.extract(memory)) {
-            held -= known.mapped();
-          }
-        });
-    work();
-  }
-  return peak;
 }
 
 }  // namespace millrace

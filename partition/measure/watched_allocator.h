@@ -7,8 +7,8 @@
 namespace millrace {
 
 /// Reports the allocations and releases of CPU tensors while it lives, one call at a time.
-/// One may exist at a time. It replaces the allocator of the whole process, so it is for programs
-/// and tests, and nothing in the public API uses it.
+/// One may exist at a time. It replaces the allocator of the whole process, so of the public API
+/// only `measure_peak_memory` uses it.
 class WatchedAllocator {
  public:
   using OnAllocate = std::function<void(const void* memory, std::size_t bytes)>;
@@ -22,8 +22,5 @@ class WatchedAllocator {
  private:
   c10::Allocator* previous_;
 };
-
-/// The most bytes that tensors allocated by `work` hold at once.
-std::size_t peak_bytes(const std::function<void()>& work);
 
 }  // namespace millrace

@@ -5,7 +5,7 @@
 #include <cmath>
 #include <map>
 
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/util/numbers.h"
 
 namespace millrace {

@@ -4,7 +4,7 @@
 #include <map>
 #include <optional>
 
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/schedule/simulator.h"
 
 namespace millrace {

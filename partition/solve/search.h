@@ -1,8 +1,10 @@
 #pragma once
 
 #include <span>
+#include <string_view>
 #include <vector>
 
+#include "partition/solve/candidate.h"
 #include "partition/solve/cost_model.h"
 #include "partition/solve/solver.h"
 
@@ -33,5 +35,14 @@ std::vector<CandidateCut> best_cuts(const Profile& profile, const Candidate& can
 /// The same for several candidates, which are listed from the simplest on. Of those with one number
 /// of stages and replicas it keeps one: the earliest, unless another is clearly faster.
 std::vector<CandidateCut> best_cuts(const Profile& profile, std::span<const Candidate> candidates);
+
+struct NamedCut {
+  std::string_view strategy;
+  std::vector<int> balance;
+};
+
+/// The cuts that other runtimes make, for comparison: "equal layers", "equal parameters" and
+/// "forward time". Each is the best by its own measure. The candidate must allow some cut.
+std::vector<NamedCut> simple_cuts(const Profile& profile, const Candidate& candidate);
 
 }  // namespace millrace

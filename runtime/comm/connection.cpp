@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "runtime/comm/all_reduce.h"
+#include "runtime/comm/comm_thread.h"
 #include "runtime/comm/serialize.h"
 
 namespace millrace {

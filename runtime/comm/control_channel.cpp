@@ -38,7 +38,7 @@ void ControlChannel::fail(const std::exception_ptr& failure) {
   }
   failure_ = failure;
   changed_.notify_all();
-  world_.leads() ? broadcast(Failed{failure}) : send(0, Failed{failure});
+  world_.leads() ? send_to_all(Failed{failure}) : send(0, Failed{failure});
 }
 
 void ControlChannel::throw_if_failed() const {
@@ -56,7 +56,7 @@ void ControlChannel::close() {
   }
   const std::lock_guard lock(mutex_);
   if (world_.leads() && !std::exchange(is_closed_, true)) {
-    broadcast(Closed());
+    send_to_all(Closed());
   }
 }
 

@@ -44,9 +44,10 @@ class ControlChannel {
   /// From rank 0 to all others.
   template <class Message>
   void broadcast(const Message& message) {
-    for (int rank = 1; rank < world_.size(); ++rank) {
-      send(rank, message);
-    }
+    // A rank may leave as soon as it has the message. That news must not overtake it for the
+    // others.
+    const std::lock_guard lock(mutex_);
+    send_to_all(message);
   }
 
   /// Waits for that rank's next message. Throws the channel's failure if none is left, or Error if
@@ -121,6 +122,13 @@ class ControlChannel {
     std::string type;
     Packet packet;
   };
+
+  template <class Message>
+  void send_to_all(const Message& message) {
+    for (int rank = 1; rank < world_.size(); ++rank) {
+      send(rank, message);
+    }
+  }
 
   Received next_from(int rank);
   void take(int rank, Packet packet);

@@ -39,7 +39,7 @@ class Store {
 #define USE_C10D_GLOO
 #include <torch/csrc/distributed/c10d/ProcessGroupGloo.hpp>
 
-#include "runtime/comm/address.h"
+#include "runtime/comm/launch.h"
 #include "runtime/device/c10d.h"
 
 namespace millrace {

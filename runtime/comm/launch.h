@@ -31,4 +31,22 @@ Launch find_launch(const Environment& environment = from_environment);
 /// "gpu03" of Slurm's "gpu[03-06,09],login1".
 std::string first_host_of(std::string_view node_list);
 
+std::string host_name();
+
+/// The IPv4 address at which the other ranks can most likely reach this one. Gloo would take that
+/// of the host's name, which many systems map to the loopback interface.
+std::optional<std::string> own_address(const Launch& launch);
+
+/// Where this rank finds the store that rank 0 or the launcher serves.
+std::string store_address(const Launch& launch);
+
+struct Listener {
+  std::string address;
+  int socket;
+};
+
+/// A socket for rank 0's store, on one address alone: the store asks nobody who they are. Throws
+/// std::system_error.
+Listener listen_for_ranks(const Launch& launch);
+
 }  // namespace millrace

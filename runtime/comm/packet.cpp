@@ -126,7 +126,7 @@ at::Tensor host_bytes(std::size_t size) {
   return at::empty({static_cast<std::int64_t>(size)}, at::kByte);
 }
 
-/// Empty memory for what `cache` expects.
+/// Uninitialised buffers of the sizes that `cache` expects.
 Blocks room_for(const SizeCache* cache) {
   Blocks room;
   if (cache != nullptr && cache->repeats) {
@@ -148,7 +148,8 @@ bool were_expected(SizeCache* cache, const Blocks& blocks) {
   return std::exchange(cache->repeats, repeats) && repeats;
 }
 
-/// Gives the other end's. An empty one is none. The blocks go along with the first transfer.
+/// Sends our header and returns the peer's. An empty header means no packet. The blocks go along
+/// with the first transfer.
 Bytes exchange_headers(ProcessGroup& host, const Bytes& own, bool expects, Blocks sends,
                        Blocks receives) {
   using Length = std::uint64_t;

@@ -12,7 +12,7 @@
 #include <random>
 #include <thread>
 
-#include "runtime/comm/address.h"
+#include "runtime/comm/launch.h"
 #include "runtime/util/errors.h"
 
 namespace millrace {

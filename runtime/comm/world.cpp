@@ -5,9 +5,9 @@
 
 #include <algorithm>
 
-#include "runtime/comm/address.h"
 #include "runtime/comm/control_channel.h"
-#include "runtime/device/cpu_quota.h"
+#include "runtime/comm/launch.h"
+#include "runtime/device/cpu.h"
 #include "runtime/device/threads.h"
 #include "runtime/util/errors.h"
 
@@ -112,7 +112,8 @@ std::unique_ptr<ProcessGroup> World::connect(const std::string& name,
     }
     const int other = ranks.front() == rank() ? ranks.back() : ranks.front();
     throw RankLost(
-        fmt::format("{} cannot connect to {}; GLOO_SOCKET_IFNAME chooses the network. {}",
+        fmt::format("{} cannot connect to {}; GLOO_SOCKET_IFNAME chooses the network, and all "
+                    "ranks need the same millrace. {}",
                     name_of(rank()), name_of(other),
                     first_line(message_of(std::current_exception()))),
         other);

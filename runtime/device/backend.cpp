@@ -3,7 +3,7 @@
 #include <algorithm>
 #include <stdexcept>
 
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 
 namespace millrace {
 
@@ -63,7 +63,7 @@ std::shared_ptr<Communicator> Backend::connect(const std::vector<at::Device>& gp
 }
 
 std::unique_ptr<Communicator> Backend::new_communicator(const std::vector<int>& /*gpus*/) {
-  throw std::logic_error("only GPUs are connected by wires");
+  throw std::logic_error("only GPUs have communicators");
 }
 
 std::unique_ptr<ProcessGroup> Backend::join(const GroupOptions& /*group_options*/) {

@@ -129,7 +129,7 @@ class Communicator {
   [[nodiscard]] virtual bool is_aborted() const = 0;
 };
 
-/// A process group of GPUs between two pipelines.
+/// A process group of GPUs that one pipeline has finished with, kept for the next.
 struct IdleProcessGroup {
   IdleProcessGroup(std::unique_ptr<ProcessGroup> idle, std::int64_t its_signature)
       : group(std::move(idle)), signature(its_signature) {}

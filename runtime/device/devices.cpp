@@ -1,12 +1,17 @@
 #include "runtime/device/devices.h"
 
 #include <millrace/error.h>
+#include <millrace/system.h>
 
 #include <fmt/format.h>
+#include <torch/version.h>
 
 #include <algorithm>
 #include <charconv>
 #include <optional>
+
+#include "runtime/device/backend.h"
+#include "runtime/device/cpu.h"
 
 namespace millrace {
 namespace {
@@ -78,6 +83,13 @@ std::vector<at::Device> spread(const std::vector<at::Device>& devices, int stage
     result.push_back(devices[stage * used / stages]);
   }
   return result;
+}
+
+SystemInfo system_info() {
+  SystemInfo info{
+      .version = MILLRACE_VERSION, .libtorch = TORCH_VERSION, .cpu_threads = usable_cpu_threads()};
+  system_backend().describe(info);
+  return info;
 }
 
 }  // namespace millrace

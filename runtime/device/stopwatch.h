@@ -26,7 +26,7 @@ class Stopwatch {
   void time(const TraceEntry& entry, c10::function_ref<void()> work);
   /// The time until the next action does not count as waiting. The stream must be idle.
   void pause();
-  /// Of the actions that have ended. Those are in the trace afterwards.
+  /// The times of the actions that have ended. It also writes those to the trace.
   StageStats totals();
 
  private:
@@ -47,7 +47,7 @@ class Stopwatch {
 
   Mark mark() { return {stream_.record_timed(), Clock::now()}; }
   [[nodiscard]] Clock::time_point time_of(const Mark& mark) const;
-  /// Of the next action: nothing if it is not to be timed, and else its `untimed_before`.
+  /// Whether to time the next action; if so, how many untimed ones came before it.
   std::optional<std::int64_t> sample();
   /// The time between the previous lap and this one.
   void count_gap(const Lap& lap);

@@ -8,8 +8,8 @@
 #include <algorithm>
 #include <functional>
 
-#include "runtime/model/autocast.h"
 #include "runtime/model/autograd.h"
+#include "runtime/model/run.h"
 #include "runtime/stage/graph_executor.h"
 
 namespace millrace {
@@ -120,7 +120,7 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
       break;
     case Op::pass_norm:
       return optimizer_.pass_norm(action, in);
-    case Op::relay:
+    case Op::pass_through:
       return in;
     case Op::loss:
       late_loss(action.work, job, in);

@@ -5,7 +5,7 @@
 #include <optional>
 
 #include "runtime/engine/output_gatherer.h"
-#include "runtime/model/loss_checks.h"
+#include "runtime/model/losses.h"
 #include "runtime/stage/executor.h"
 #include "runtime/stage/stage_optimizer.h"
 

@@ -8,7 +8,7 @@
 #include <numeric>
 
 #include "runtime/comm/agreement.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 
 namespace millrace {
 namespace {

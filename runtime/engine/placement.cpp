@@ -6,7 +6,7 @@
 #include <limits>
 #include <set>
 
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 #include "runtime/device/devices.h"
 
 namespace millrace {

@@ -47,7 +47,7 @@ RemoteTransport::RemoteTransport(const PipelineSpec& spec, Backend& backend,
         std::make_unique<Connection>(world_, channel.name(), ranks, backend, device), &queue};
   }
   for (TransferQueue& queue : queues_) {
-    queue.thread = start_helper_thread("ferry", [this, &queue] { work(queue); });
+    queue.thread = start_helper_thread("transfers", [this, &queue] { work(queue); });
   }
 }
 

@@ -14,14 +14,11 @@
 namespace millrace {
 namespace {
 
-constexpr int kDefaultCpuStages = 2;
-constexpr int kDefaultMicrobatches = 4;
 /// In a micro-batch that the user has not asked for. Fewer make batch norm noisy and kernels slow.
 constexpr int kFewestOnlineSamples = 16;
 /// A smaller batch has a smaller learning rate too, and loses more time by a split than it gains
 /// accuracy.
 constexpr int kFewestSamplesToSplit = 64;
-constexpr int kDefaultInterleavedChunks = 2;
 // Far beyond any use. They turn a slip of the finger into a message, not into a hang.
 constexpr int kMostThreads = 4096;
 constexpr int kLongestDelayPerStage = 1024;

@@ -20,7 +20,7 @@ struct ResolvedOptions {
   Placement placement;
   /// The one that runs: `sequential` stands in for an asynchronous one on a single stage.
   const Schedule* schedule = nullptr;
-  /// The same, but null without a loss.
+  /// `schedule`, or null if the pipeline only predicts.
   const Schedule* trained_by = nullptr;
   /// Its ties follow from the cut, and are filled in by PipelineSpec.
   Topology topology{};

@@ -2,7 +2,7 @@
 
 #include <algorithm>
 
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 
 namespace millrace {
 

@@ -7,7 +7,6 @@
 
 #include <algorithm>
 
-#include "runtime/device/spin_limiter.h"
 #include "runtime/device/threads.h"
 #include "runtime/engine/reduction.h"
 #include "runtime/kernels/own_kernels.h"

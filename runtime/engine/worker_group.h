@@ -95,7 +95,7 @@ class WorkerGroup {
   std::vector<EventPtr> fence_;
   /// A cache of the step programs that do not depend on earlier calls.
   std::map<Call, std::shared_ptr<const StepProgram>> step_programs_;
-  /// That of the latest call that depends on earlier ones.
+  /// The step program of the latest call that depends on earlier calls.
   std::shared_ptr<const StepProgram> previous_step_program_;
 };
 

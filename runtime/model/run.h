@@ -2,6 +2,9 @@
 
 #include <millrace/loss.h>
 
+#include <c10/core/DeviceType.h>
+#include <c10/core/ScalarType.h>
+
 #include <cstdint>
 #include <stdexcept>
 #include <string>
@@ -12,6 +15,21 @@
 // Running users' code so that a failure says where it happened.
 
 namespace millrace {
+
+/// Turns bfloat16 autocast on or off for this thread while it lives.
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, bool enabled);
+  ~Autocast();
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_;
+  bool was_caching_;
+  c10::ScalarType previous_type_;
+};
 
 /// Made inside a handler, it keeps the exception that the layer threw.
 struct LayerFailure : std::runtime_error, std::nested_exception {

@@ -7,7 +7,7 @@
 #include <algorithm>
 #include <unordered_map>
 
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 
 namespace millrace {
 namespace {

@@ -64,10 +64,10 @@ bool is_followed_by_its_backward(const Program& program, std::size_t position) {
 }
 
 const char* name_of(Op op) {
-  constexpr std::array kNames{"forward",    "backward", "backward_input", "backward_weights",
-                              "update",     "infer",    "exchange",       "discard",
-                              "share_tied", "gather",   "clip",           "adopt_tied",
-                              "reduce",     "relay",    "pass_norm",      "loss",
+  constexpr std::array kNames{"forward",    "backward",     "backward_input", "backward_weights",
+                              "update",     "infer",        "exchange",       "discard",
+                              "share_tied", "gather",       "clip",           "adopt_tied",
+                              "reduce",     "pass_through", "pass_norm",      "loss",
                               "forget"};
   return kNames.at(static_cast<std::size_t>(op));
 }

@@ -51,18 +51,18 @@ enum class Op : std::uint8_t {
   backward_input,    ///< the half of `backward` that the previous chunk waits for
   backward_weights,  ///< the other half; frees the activations
   update,
-  infer,       ///< forward in eval mode, keeping nothing
-  exchange,    ///< sends `out` and receives `in`, as one group, with one other stage
-  discard,     ///< drops `in`
-  share_tied,  ///< hands the gradients of borrowed weights to their owners
-  gather,      ///< adds those up, then passes the norm upstream
-  clip,        ///< scales the gradients by the total norm
-  adopt_tied,  ///< takes the owners' new weights
-  reduce,      ///< adds up the gradients of all of a stage's chunks with its replicas
-  relay,       ///< passes `in` on as `out`
-  pass_norm,   ///< takes the squared norm of the earlier chunks, and passes it on with its own
-  loss,        ///< of a forward pass whose target has come late
-  forget,      ///< frees the activations of a forward pass whose target has not come
+  infer,         ///< forward in eval mode, keeping nothing
+  exchange,      ///< sends `out` and receives `in`, as one group, with one other stage
+  discard,       ///< drops `in`
+  share_tied,    ///< hands the gradients of borrowed weights to their owners
+  gather,        ///< adds those up, then passes the norm upstream
+  clip,          ///< scales the gradients by the total norm
+  adopt_tied,    ///< takes the owners' new weights
+  reduce,        ///< adds up the gradients of all of a stage's chunks with its replicas
+  pass_through,  ///< passes `in` on as `out`
+  pass_norm,     ///< takes the squared norm of the earlier chunks, and passes it on with its own
+  loss,          ///< of a forward pass whose target has come late
+  forget,        ///< frees the activations of a forward pass whose target has not come
 };
 
 /// Except for an exchange, an action waits for and consumes `in`, and produces `out`. A message

@@ -26,7 +26,7 @@ struct TickSteps {
 
 /// Adds one tick to `round`.
 inline void add_tick(Round& round, const Topology& topology, const Tick& tick,
-                     const TickSteps& relay) {
+                     const TickSteps& steps) {
   for (int stage = 0; stage < topology.stages; ++stage) {
     std::vector<MessageId> downstream;
     if (tick.has_input) {
@@ -35,9 +35,9 @@ inline void add_tick(Round& round, const Topology& topology, const Tick& tick,
                        .out;
     }
     if (!topology.is_last(stage)) {
-      add_exchange(round, stage, stage + 1, downstream, relay.upstream(stage + 1));
+      add_exchange(round, stage, stage + 1, downstream, steps.upstream(stage + 1));
     }
-    relay.learn(stage, round[stage]);
+    steps.learn(stage, round[stage]);
   }
 }
 

@@ -106,7 +106,7 @@ class DelayedRound {
         gather.in.push_back(in);
         update.out.push_back({MessageKind::tied_weights, stage, stage + 1, batch, 0, tie});
       } else if (owner < stage && stage < borrower) {
-        program.push_back({.op = Op::relay, .work = work, .in = {in}, .out = {out}});
+        program.push_back({.op = Op::pass_through, .work = work, .in = {in}, .out = {out}});
       }
     }
     if (topology_.clips && !topology_.is_last(stage)) {
@@ -160,7 +160,7 @@ class DelayedRound {
       return;
     }
     if (stage > owner) {
-      round_[stage].push_back({.op = Op::relay, .work = work, .in = {in}, .out = {out}});
+      round_[stage].push_back({.op = Op::pass_through, .work = work, .in = {in}, .out = {out}});
     }
     news.push_back(out);
   }

@@ -6,7 +6,7 @@
 
 #include <array>
 
-#include "runtime/schedule/exchanges.h"
+#include "runtime/schedule/flush.h"
 
 namespace millrace {
 

@@ -4,7 +4,7 @@
 #include <map>
 #include <utility>
 
-#include "runtime/schedule/exchanges.h"
+#include "runtime/schedule/flush.h"
 
 namespace millrace {
 namespace {

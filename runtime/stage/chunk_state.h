@@ -35,7 +35,7 @@ class ChunkState {
   /// not been called.
   [[nodiscard]] bool is_as_given_back() const;
 
-  /// If that is so, this can replace `place`. It copies the values to the addresses that they had.
+  /// Replaces `place` if `is_as_given_back()`: copies the values to the addresses that they had.
   void take_again();
 
   [[nodiscard]] std::size_t size() const { return parameters_.size(); }

@@ -4,7 +4,6 @@
 
 #include <algorithm>
 
-#include "runtime/model/autocast.h"
 #include "runtime/model/autograd.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"

@@ -4,6 +4,7 @@
 
 #include <nlohmann/json.hpp>
 
+#include <algorithm>
 #include <optional>
 #include <string>
 #include <string_view>
@@ -125,7 +126,9 @@ class FieldReader {
       FieldReader(json, format_, path + ".").read_all(into);
     } else if constexpr (IsList<T>) {
       constexpr bool kOfStructs = HasFields<typename T::value_type>;
-      require(json.is_array(), path, kOfStructs ? "an object" : rule.text, /*in_list=*/true);
+      const auto fits = [](const Json& item) { return !kOfStructs || item.is_object(); };
+      require(json.is_array() && std::all_of(json.begin(), json.end(), fits), path,
+              kOfStructs ? "an object" : rule.text, /*in_list=*/true);
       into.clear();
       for (const Json& item : json) {
         const std::string index = kOfStructs ? "[" + std::to_string(into.size()) + "]" : "";

@@ -11,11 +11,11 @@
 #include <cmath>
 #include <thread>
 
-#include "partition/measure/pass_timer.h"
+#include "partition/measure/profiler.h"
+#include "runtime/engine/engine.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"
 #include "tests/support/clocked_stream.h"
-#include "runtime/engine/engine.h"
 
 namespace millrace::test {
 namespace {

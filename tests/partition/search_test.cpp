@@ -10,7 +10,6 @@
 
 #include "partition/solve/advice.h"
 #include "partition/solve/calibration.h"
-#include "partition/solve/strategies.h"
 #include "tests/partition/brute_force.h"
 
 namespace millrace::test {

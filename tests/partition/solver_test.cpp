@@ -95,7 +95,7 @@ TEST(Solver, EqualsBruteForceOnRandomCostsDevicesAndNoCutRanges) {
   }
 }
 
-TEST(Solver, LeavesNoPieceEmpty) {
+TEST(Solver, LeavesNoChunkEmpty) {
   for (const std::vector<double>& costs : {std::vector<double>(8, 1), std::vector<double>(8, 0),
                                            std::vector<double>{1, 1, 1e9, 1, 1, 1, 1, 1}}) {
     for (int chunks = 1; chunks <= 9; ++chunks) {

@@ -226,7 +226,7 @@ TEST_F(Checkpoints, CanBeLookedAtWithoutAPipeline) {
   EXPECT_EQ(find_checkpoint(folder_).value().steps, 2);
 }
 
-TEST(Crc32c, GivesThePublishedCheckValueInAnyPieces) {
+TEST(Crc32c, GivesThePublishedCheckValueInAnyChunks) {
   EXPECT_EQ(crc32c("123456789"), 0xe3069283);
   EXPECT_EQ(crc32c("456789", crc32c("123")), 0xe3069283);
 }

@@ -8,8 +8,8 @@
 #include <future>
 
 #include "runtime/comm/comm_thread.h"
-#include "runtime/device/cpu_quota.h"
-#include "runtime/device/spin_limiter.h"
+#include "runtime/device/cpu.h"
+#include "runtime/device/threads.h"
 #include "runtime/util/errors.h"
 #include "tests/support/audit.h"
 #include "tests/support/checks.h"

@@ -1,5 +1,6 @@
 // Refusals before training, failures during it, and batches that are not finite.
 
+#include <millrace/balance.h>
 #include <millrace/error.h>
 
 #include <cmath>
@@ -209,6 +210,8 @@ TEST(Views, ThatOverlapAcrossACutMayNotBeWrittenTo) {
   EXPECT_THAT([&] { trained(make(), {2, 1}, options_for("online"), stream); },
               throws<StageError>("several views"));
   EXPECT_TRUE(follows_its_rule(make, {1, 2}, options_for("online"), stream));
+  EXPECT_THAT(balance(make(), stream.front(), options_for("online")).balance,
+              testing::ElementsAre(1, 2));
 }
 
 }  // namespace

@@ -3,7 +3,6 @@
 
 #include <ATen/ops/randn.h>
 
-#include "partition/measure/watched_allocator.h"
 #include "tests/support/checks.h"
 
 namespace millrace::test {

@@ -1,7 +1,7 @@
 #include <millrace/error.h>
 #include <millrace/plan.h>
 
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "tests/support/checks.h"
 
 namespace millrace::test {

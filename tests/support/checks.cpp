@@ -4,7 +4,9 @@
 
 #include <algorithm>
 #include <cmath>
+#include <unordered_map>
 
+#include "partition/measure/watched_allocator.h"
 #include "tests/support/ranks.h"
 #include "tests/support/reference.h"
 
@@ -120,6 +122,26 @@ std::string name_of_schedule(const testing::TestParamInfo<std::string>& info) {
   std::string name = info.param;
   std::ranges::replace(name, '-', '_');
   return name;
+}
+
+std::size_t peak_bytes(const std::function<void()>& work) {
+  std::unordered_map<const void*, std::size_t> sizes;
+  std::size_t held = 0;
+  std::size_t peak = 0;
+  {
+    const WatchedAllocator watching(
+        [&](const void* memory, std::size_t bytes) {
+          sizes[memory] = bytes;
+          peak = std::max(peak, held += bytes);
+        },
+        [&](const void* memory) {
+          if (const auto known = sizes.extract(memory)) {
+            held -= known.mapped();
+          }
+        });
+    work();
+  }
+  return peak;
 }
 
 }  // namespace millrace::test

@@ -69,4 +69,7 @@ class PerSchedule : public testing::TestWithParam<std::string> {
 };
 std::string name_of_schedule(const testing::TestParamInfo<std::string>& info);
 
+/// The most bytes that tensors allocated by `work` hold at once.
+std::size_t peak_bytes(const std::function<void()>& work);
+
 }  // namespace millrace::test

@@ -12,7 +12,7 @@ from .shell import ROOT, DevError, capture, say, status_of
 TESTS = "millrace-runtime-tests"
 SANITIZERS = {"thread": "thread", "address": "address,undefined"}
 # These suites start no thread. ThreadSanitizer leaves them out.
-WITHOUT_THREADS = ("Checker.*", "Cut.*", "Launch.*", "Plan.*", "Seating.*", "Simulator.*")
+WITHOUT_THREADS = ("Checker.*", "Cut.*", "Launch.*", "Plan.*", "Placement.*", "Simulator.*")
 RUNTIME_OPTIONS = {
     # The CUDA driver maps memory into the shadow gap.
     "ASAN_OPTIONS": "protect_shadow_gap=0:detect_stack_use_after_return=1",

@@ -9,7 +9,7 @@
 
 #include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/util/file.h"
 
 namespace millrace::experiments {

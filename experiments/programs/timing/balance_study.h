@@ -41,7 +41,7 @@ struct BalanceStudy {
 
 /// Plans for the devices at hand.
 BalanceStudy plan_study(const Workload& workload);
-/// Races the cuts that fit, and measures the plan's memory.
+/// Times the cuts that fit, and measures the plan's memory.
 void measure_study(const Workload& workload, const BenchmarkOptions& rules, BalanceStudy& study);
 /// Plans from `--profile`.
 BalanceStudy predict_study(const Config& config);

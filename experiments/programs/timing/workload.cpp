@@ -14,7 +14,7 @@
 #include "experiments/data/formats/image_dataset.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/model/layers.h"
-#include "runtime/schedule/cut.h"
+#include "runtime/schedule/plans.h"
 #include "runtime/util/tensors.h"
 
 namespace millrace::experiments {

@@ -81,7 +81,7 @@ Html training_results(const Page& page) {
     remarks += remark_on_contention(page);
     remarks += remark_on_microbatches(page);
   }
-  const double target = or_unknown(page.setup.config.target_accuracy);
+  const double target = or_unknown(page.settings.config.target_accuracy);
   const Html figures = table({{page.kind == Page::Kind::study ? "Run" : "Schedule", "label"},
                               {"Stages"},
                               {"Test accuracy", "number strong"},

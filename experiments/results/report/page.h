@@ -25,7 +25,7 @@ struct Page {
 
   Kind kind;
   /// The run whose model, data and flags the header and the footer show.
-  const Summary& setup;
+  const Summary& settings;
   std::vector<ShownRun> runs;
   /// Null unless the page is of millrace-balance.
   const BalanceFigures* balance = nullptr;

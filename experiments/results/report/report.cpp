@@ -37,7 +37,7 @@ const char* purpose_of(Page::Kind kind) {
 }
 
 std::string subject_of(const Page& page) {
-  return page.has_trained() ? page.setup.config.model + " on " + page.setup.dataset
+  return page.has_trained() ? page.settings.config.model + " on " + page.settings.dataset
                             : page.balance->model;
 }
 
@@ -57,15 +57,15 @@ std::string devices_of(const Page& page) {
 
 Html page_header(const Page& page) {
   Html facts;
-  if (page.setup.synthetic) {
+  if (page.settings.synthetic) {
     facts += html("<li class='warning'>synthetic data</li>");
   }
   if (page.kind == Page::Kind::prediction) {
     facts += html("<li class='warning'>PREDICTION: nothing was run</li>");
   }
   const double batch_size =
-      page.has_trained() ? page.setup.config.batch_size : page.balance->batch_size;
-  const double test_samples = page.has_trained() ? page.setup.test_samples : kUnknown;
+      page.has_trained() ? page.settings.config.batch_size : page.balance->batch_size;
+  const double test_samples = page.has_trained() ? page.settings.test_samples : kUnknown;
   for (const std::string& fact :
        {devices_of(page), count_of(batch_size, "sample a batch", "samples a batch"),
         count_of(test_samples, "test sample", "test samples")}) {
@@ -78,7 +78,7 @@ Html page_header(const Page& page) {
 Html page_footer(const Page& page) {
   const Program program = page.has_trained() ? Program::train : Program::balance;
   Html options;
-  for (const auto& [flag, value] : flags_in_use(program, page.setup.config)) {
+  for (const auto& [flag, value] : flags_in_use(program, page.settings.config)) {
     options += html("<div><dt>{}</dt><dd>{}</dd></div>\n", flag, value);
   }
   return html(
@@ -116,7 +116,7 @@ std::string render(const Page& page, const Html& sections) {
 Page page_of(const Comparison& comparison) {
   static const Summary kAbsent{.status = Status::absent};
   const bool is_study = comparison.folders.size() > comparison.schedules.size();
-  // The setup is the last run's, because the baseline lacks the pipeline's flags.
+  // The settings is the last run's, because the baseline lacks the pipeline's flags.
   Page page{is_study ? Page::Kind::study : Page::Kind::comparison, comparison.runs.back(), {}};
   for (const std::string& folder : comparison.folders) {
     const std::size_t index = page.runs.size();
@@ -154,7 +154,7 @@ std::string render_report(const Comparison& comparison) {
 std::string render_report(const BalanceFigures& balance) {
   using Kind = report::Page::Kind;
   const report::Page page{.kind = balance.step.measured ? Kind::balance : Kind::prediction,
-                          .setup = balance.run,
+                          .settings = balance.run,
                           .runs = {{balance.run, balance.run.schedule}},
                           .balance = &balance};
   return report::render(page, report::sections_of(page));

@@ -1,4 +1,4 @@
-"""millrace-compare: a fair race, and one table at the end."""
+"""millrace-compare: a fair comparison, and one table at the end."""
 
 import contextlib
 import json

@@ -291,11 +291,11 @@ def await_steps(train, least, agent):
 def test_torchrun_restarts_a_job_which_finishes_also_with_fewer_processes(train):
     whole = f"{FLAGS} --balance 3,4,4 --epochs 60 --test-samples 8"
     flags = f"{whole} --resume --out out"
-    meeting = "--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job"
-    meeting += f" --rdzv-endpoint 127.0.0.1:{unused_port()} --local-addr 127.0.0.1"
-    meeting += " --rdzv-conf last_call_timeout=2,keep_alive_interval=1"
-    with torchrun(train, f"{meeting},is_host=1 --nproc-per-node 2", flags, "a.log") as stays:
-        with torchrun(train, f"{meeting},is_host=0 --nproc-per-node 1", flags, "b.log") as goes:
+    rendezvous = "--nnodes 1:2 --max-restarts 3 --rdzv-backend c10d --rdzv-id job"
+    rendezvous += f" --rdzv-endpoint 127.0.0.1:{unused_port()} --local-addr 127.0.0.1"
+    rendezvous += " --rdzv-conf last_call_timeout=2,keep_alive_interval=1"
+    with torchrun(train, f"{rendezvous},is_host=1 --nproc-per-node 2", flags, "a.log") as stays:
+        with torchrun(train, f"{rendezvous},is_host=0 --nproc-per-node 1", flags, "b.log") as goes:
             while not children_of(goes):
                 assert goes.poll() is None
                 time.sleep(0.01)

@@ -17,7 +17,7 @@ std::vector<int> chunk_of_layers(const std::vector<int>& balance);
 /// Whether no chunk but the first starts at a layer that is joined to the previous one.
 bool keeps_together(const std::vector<int>& balance, const std::vector<bool>& joined);
 
-/// The earlier chunks get what is left over.
+/// Equal numbers of layers. If they do not divide, the first chunks get one more.
 std::vector<int> equal_balance(int layers, int chunks);
 
 /// Throws InvalidArgument if the plan lists its layers or their parameter counts, and they are not
