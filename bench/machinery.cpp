@@ -1,3 +1,4 @@
+#include <millrace/pipeline.h>
 #include <millrace/system.h>
 
 #include <ATen/ops/zeros.h>
@@ -6,10 +7,8 @@
 #include <random>
 
 #include "bench/suites.h"
-#include "experiments/training/model.h"
 #include "partition/measure/links.h"
 #include "partition/solve/search.h"
-#include "runtime/engine/engine.h"
 
 namespace millrace::bench {
 namespace {
@@ -35,16 +34,16 @@ Profile random_profile(int layers) {
 /// All that the planner does with a profile: the solver, and the simulator's ranking.
 void solve(benchmark::State& state, const Schedule* schedule) {
   const Profile profile = random_profile(static_cast<int>(state.range(0)));
-  Scenario scenario{.schedule = schedule,
-                    .topology = {.stages = static_cast<int>(state.range(1))},
-                    .batch_size = profile.batch_size,
-                    .microbatches = schedule->exact ? 32 : 1};
-  for (int stage = 0; stage < scenario.topology.stages; ++stage) {
-    scenario.seats.push_back(
+  Candidate candidate{.schedule = schedule,
+                      .topology = {.stages = static_cast<int>(state.range(1))},
+                      .batch_size = profile.batch_size,
+                      .microbatches = schedule->exact ? 32 : 1};
+  for (int stage = 0; stage < candidate.topology.stages; ++stage) {
+    candidate.devices.push_back(
         {.kind = stage % 2, .device = stage, .memory_limit = 2e10, .link = {.bandwidth = 1e9}});
   }
   for ([[maybe_unused]] auto turn : state) {
-    if (best_cuts(profile, scenario).empty()) {
+    if (best_cuts(profile, candidate).empty()) {
       state.SkipWithError("nothing fits");
       break;
     }
@@ -57,12 +56,7 @@ void solve(benchmark::State& state, const Schedule* schedule) {
 void run_empty_actions(benchmark::State& state, const std::string& schedule) {
   const auto stages = static_cast<int>(state.range(0));
   const auto microbatches = static_cast<int>(state.range(1));
-  const experiments::Model model = experiments::make_model({"lenet"}, 0);
-  const Layer nothing{.forward = [](const Value& input) { return input; }};
-  std::vector<Layer> layers{nothing, nothing};
-  for (std::size_t i = 0; i < layers.size(); ++i) {
-    layers[i].module = flatten(*model.net)[i].module;
-  }
+  const Model model(std::vector<Layer>(2, {"identity", std::identity()}));
   at::Tensor zero = at::zeros({});
   const Options options{.loss = [&](const at::Tensor& /*output*/) { return zero; },
                         .schedule = schedule,
@@ -70,13 +64,13 @@ void run_empty_actions(benchmark::State& state, const std::string& schedule) {
                         .microbatches = microbatches,
                         .threads = stages,
                         .keep_results = false};
-  Engine engine(layers, {.balance = std::vector(stages, 2 / stages)}, options, system_backend());
+  Pipeline pipeline(model, {.balance = std::vector(stages, 2 / stages)}, options);
   const at::Tensor input = at::zeros({microbatches, 1});
   for ([[maybe_unused]] auto turn : state) {
-    engine.push(input);
+    pipeline.push(input);
   }
-  engine.drain();
-  const Stats stats = engine.stats();
+  pipeline.drain();
+  const Stats stats = pipeline.stats();
   const auto actions = static_cast<double>(stats.steps * (2 * microbatches + 1));
   const StageStats last = stats.stages.back();
   state.counters = {{"us_per_action", 1e6 * (last.busy_seconds + last.waiting_seconds) / actions},

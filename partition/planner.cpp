@@ -7,23 +7,22 @@
 #include <algorithm>
 #include <numeric>
 
-#include "partition/contest.h"
+#include "partition/autotune.h"
 #include "partition/solve/advice.h"
-#include "runtime/device/cpu_quota.h"
+#include "runtime/device/cpu.h"
 #include "runtime/device/devices.h"
-#include "runtime/engine/intake.h"
+#include "runtime/engine/microbatch.h"
 #include "runtime/model/sharing.h"
-#include "runtime/ranks/world.h"
 
 namespace millrace {
 namespace {
 
 /// Each count on the CPU has its own threads a stage, and so needs a profile of its own.
-std::vector<int> stage_counts(const Options& options, const Backend& backend) {
-  if (const World* world = world_of(options)) {
-    return counts_up_to(world->size());
+std::vector<int> stage_counts(const Options& options, const Cluster& cluster) {
+  if (cluster.world != nullptr) {
+    return counts_up_to(cluster.world->size());
   }
-  const std::vector<at::Device> devices = find_devices(options.devices, backend);
+  const std::vector<at::Device> devices = find_devices(options.devices, cluster.backend);
   if (devices.size() == 1 && devices.front().is_cpu()) {
     const int cores = usable_cpu_threads();
     return counts_up_to(options.threads > 0 ? std::min(options.threads, cores) : cores);
@@ -33,109 +32,123 @@ std::vector<int> stage_counts(const Options& options, const Backend& backend) {
   return counts;
 }
 
-void require_possible_cut(std::span<const Layer> layers, const Variant& variant) {
-  const std::vector<Bond> bonds = find_bonds(layers, variant.setup.trained_by);
-  if (!variant.options.balance.empty()) {
-    require_whole(bonds, variant.options.balance);
+void require_possible_cut(std::span<const Layer> layers, const ResolvedOptions& choice) {
+  const std::vector<NoCutRange> ranges = find_no_cut_ranges(layers, choice.trained_by);
+  if (!choice.options.balance.empty()) {
+    require_whole(ranges, choice.options.balance);
   }
   std::vector<bool> joined(layers.size());
-  for (const Bond& bond : bonds) {
-    std::fill(joined.begin() + bond.first + 1, joined.begin() + bond.last + 1, true);
+  for (const NoCutRange& range : ranges) {
+    std::fill(joined.begin() + range.first + 1, joined.begin() + range.last + 1, true);
   }
-  if (const auto possible = std::ranges::count(joined, false); possible < variant.setup.chunks()) {
-    const Bond& widest =
-        *std::ranges::max_element(bonds, {}, [](const Bond& b) { return b.last - b.first; });
-    throw InvalidArgument(fmt::format("the model can be cut into at most {} piece(s), not {}: {}",
-                                      possible, variant.setup.chunks(), widest.reason));
+  if (const auto possible = std::ranges::count(joined, false);
+      possible < choice.placement.chunks()) {
+    const NoCutRange& widest =
+        *std::ranges::max_element(ranges, {}, [](const NoCutRange& b) { return b.last - b.first; });
+    throw InvalidArgument(fmt::format("the model can be cut into at most {} chunk(s), not {}: {}",
+                                      possible, choice.placement.chunks(), widest.reason));
   }
 }
 
 /// Measuring a batch that is far too large would take the very memory that it lacks.
-void refuse_by_estimate(const Subject& subject, const std::vector<Variant>& variants) {
+void refuse_by_estimate(const PlannerContext& context,
+                        const std::vector<ResolvedOptions>& choices) {
   constexpr std::int64_t kMostRows = 32;
   constexpr std::int64_t kFewestParts = 4;
   constexpr std::size_t kLargeInput = 32 << 20;
   // Scaling overrates what does not grow with the rows, such as workspaces.
   constexpr double kMargin = 2;
-  const BatchSize size = size_to_split(subject.sample);
+  const BatchSize size = size_to_split(context.sample);
   if (size.rows < 2 * kFewestParts ||
-      subject.sample.input.tensors().front().nbytes() < kLargeInput) {
+      context.sample.input.tensors().front().nbytes() < kLargeInput) {
     return;
   }
   const Batch few =
-      split(subject.sample, static_cast<int>(std::max(size.rows / kMostRows, kFewestParts)))
+      split_batch(context.sample, static_cast<int>(std::max(size.rows / kMostRows, kFewestParts)))
           .front();
-  std::vector<Variant> unsplit = variants;
-  for (Variant& variant : unsplit) {
-    variant.options.microbatches = 1;
+  std::vector<ResolvedOptions> unsplit = choices;
+  for (ResolvedOptions& choice : unsplit) {
+    choice.options.microbatches = 1;
   }
-  Survey found = survey({subject.layers, few, subject.backend}, unsplit, /*channels_last=*/false,
-                        /*thorough=*/false);
-  for (std::size_t i = 0; i < variants.size(); ++i) {
-    Scenario& scenario = found.scenarios[i];
-    scenario.batch_size = static_cast<int>(size.rows);
-    scenario.microbatches = std::min(variants[i].microbatches_for(size), scenario.batch_size);
+  ClusterProfile found = profile_cluster({context.layers, few, context.backend, context.channel},
+                                         unsplit, /*channels_last=*/false,
+                                         /*thorough=*/false);
+  for (std::size_t i = 0; i < choices.size(); ++i) {
+    Candidate& candidate = found.candidates[i];
+    candidate.batch_size = static_cast<int>(size.rows);
+    candidate.microbatches = std::min(choices[i].microbatches_for(size), candidate.batch_size);
   }
-  std::vector<Scenario> lenient = found.scenarios;
-  for (Scenario& scenario : lenient) {
-    for (Seat& seat : scenario.seats) {
-      seat.memory_limit *= kMargin;
+  std::vector<Candidate> lenient = found.candidates;
+  for (Candidate& candidate : lenient) {
+    for (StageDevice& stage_device : candidate.devices) {
+      stage_device.memory_limit *= kMargin;
     }
   }
-  if (best_proposals(found.profile, lenient).empty()) {
-    refuse_scenarios(found.profile, found.scenarios);
+  if (best_cuts(found.profile, lenient).empty()) {
+    refuse_candidates(found.profile, found.candidates);
   }
 }
 
 }  // namespace
 
-Planning plan_model(const Subject& subject, const Options& options, Purpose purpose) {
+PlanReport plan_model(const PlannerContext& context, const Options& options, Purpose purpose) {
   // All that can be refused without running the model comes first.
-  const std::vector<Variant> variants = variants_of(
+  const std::vector<ResolvedOptions> choices = resolve_choices(
       options,
-      options.auto_stages || options.auto_replicas ? stage_counts(options, subject.backend)
+      options.auto_stages || options.auto_replicas ? stage_counts(options, context.cluster())
                                                    : std::vector<int>(),
-      static_cast<int>(subject.layers.size()), subject.backend,
-      [&](const Variant& variant) { require_possible_cut(subject.layers, variant); });
-  refuse_by_estimate(subject, variants);
-  const Variant& first = variants.front();
-  const bool channels_last = try_model(subject, first);
+      static_cast<int>(context.layers.size()), context.cluster(),
+      [&](const ResolvedOptions& choice) { require_possible_cut(context.layers, choice); });
+  refuse_by_estimate(context, choices);
+  const ResolvedOptions& first = choices.front();
+  const bool channels_last = try_model(context, first);
 
   const bool picks_schedule = options.schedule == kAutoSchedule;
-  const bool wants_timing = purpose == Purpose::report || picks_schedule || variants.size() > 1 ||
+  const bool wants_timing = purpose == Purpose::report || picks_schedule || choices.size() > 1 ||
                             first.options.balance.empty();
   if (!wants_timing && options.memory_limit == 0) {
     return {.plan = {.balance = first.options.balance,
-                     .devices = first.setup.device_names(),
-                     .chunks = first.setup.chunks_per_stage,
+                     .devices = first.placement.device_names(),
+                     .chunks = first.placement.chunks_per_stage,
                      .channels_last = channels_last,
-                     .layers = names_of(subject.layers),
-                     .parameters = parameter_counts(subject.layers),
-                     .replicas = first.setup.replicas}};
+                     .layers = names_of(context.layers),
+                     .parameters = parameter_counts(context.layers),
+                     .replicas = first.placement.replicas}};
   }
 
-  const Survey found =
-      survey(subject, variants, channels_last, purpose == Purpose::report || picks_schedule);
-  const std::vector<Proposal> proposals = best_proposals(found.profile, found.scenarios);
-  if (proposals.empty()) {
-    refuse_scenarios(found.profile, found.scenarios);
+  const ClusterProfile found = profile_cluster(context, choices, channels_last,
+                                               purpose == Purpose::report || picks_schedule);
+  const std::vector<CandidateCut> cuts = best_cuts(found.profile, found.candidates);
+  if (cuts.empty()) {
+    refuse_candidates(found.profile, found.candidates);
   }
-  const Verdict verdict = wants_timing ? hold_contest(subject, variants, found, proposals)
-                                       : Verdict{found.profile, proposals.front()};
+  const AutotuneResult tuned = wants_timing ? autotune(context, choices, found, cuts)
+                                            : AutotuneResult{found.profile, cuts.front()};
 
-  const Proposal& winner = verdict.winner;
-  const Variant& variant = variants[winner.scenario];
-  const Scenario& scenario = found.scenarios[winner.scenario];
-  Plan plan = plan_of(options, variant, verdict.profile, scenario, winner);
-  plan.peer_copies = found.peer_copies;
-  return {.plan = plan,
-          .options = variant.options,
-          .profile = verdict.profile,
-          .scenario = scenario,
-          .forecast = winner.forecast,
-          .profiled_step_seconds =
-              Forecaster(found.profile, scenario).forecast(winner.balance).step_seconds,
-          .rehearsals = verdict.rehearsals};
+  const CandidateCut& winner = tuned.winner;
+  const ResolvedOptions& choice = choices[winner.candidate];
+  const Candidate& candidate = found.candidates[winner.candidate];
+  PlanReport report = report_on(options, choice, tuned.profile, candidate, winner);
+  report.plan.peer_copies = found.peer_copies;
+  report.profiled_step_seconds =
+      CostModel(found.profile, candidate).estimate(winner.balance).step_seconds;
+  report.timed_runs = tuned.timed_runs;
+  return report;
+}
+
+Plan balance(const Model& model, const Batch& sample, const Options& options) {
+  return plan_on_all_ranks(model, sample, options, [&](const PlannerContext& context) {
+    return plan_model(context, options, Purpose::plan).plan;
+  });
+}
+
+PlanReport profile_and_plan(const Model& model, const Batch& sample, const Options& options) {
+  PlanReport report;
+  report.plan = plan_on_all_ranks(model, sample, options, [&](const PlannerContext& context) {
+    report = plan_model(context, options, Purpose::report);
+    return report.plan;
+  });
+  return report;
 }
 
 }  // namespace millrace

@@ -6,27 +6,56 @@
 #include <filesystem>
 
 #include "experiments/cli/console.h"
-#include "experiments/output/report_files.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/programs/programs.h"
-#include "experiments/timing/balance_report.h"
-#include "runtime/engine/intake.h"
-#include "runtime/io/file.h"
+#include "experiments/programs/program.h"
+#include "experiments/programs/timing/balance_report.h"
+#include "experiments/results/report/report.h"
+#include "experiments/results/run_folder.h"
+#include "experiments/training/pipeline_options.h"
+#include "runtime/util/file.h"
 
 namespace millrace::experiments {
 namespace {
 
+BalanceFigures figures_for_report(const Config& config, const BalanceStudy& study) {
+  const PlanReport& planning = study.planning;
+  BalanceFigures figures{.run = {.config = config,
+                                 .plan = planning.plan,
+                                 .schedule = planning.options.schedule,
+                                 .microbatches = planning.microbatches},
+                         .model = planning.profile.model,
+                         .batch_size = planning.batch_size,
+                         .step = {planning.estimate.step_seconds, measured_step(study.ours())},
+                         .bottleneck = study.bottleneck(),
+                         .idle_share = study.idle_share()};
+  for (int stage = 0; stage < planning.plan.stages(); ++stage) {
+    const CostEstimate::Stage& predicted = planning.estimate.stages[stage];
+    figures.stages.push_back({.seconds = {predicted.seconds, study.measured_seconds(stage)},
+                              .bytes = {predicted.bytes, measured_bytes(study, stage)}});
+  }
+  for (const BalanceStudy::Entry& entry : study.entries) {
+    figures.cuts.push_back({.name = entry.strategy,
+                            .balance = entry.balance,
+                            .fits = entry.estimate.fits,
+                            .seconds = {entry.estimate.step_seconds, measured_step(entry)},
+                            .slowdown = study.slowdown(entry)});
+  }
+  return figures;
+}
+
 void finish(const Config& config, const BalanceStudy& study, const std::filesystem::path& folder) {
+  BalanceFigures figures = figures_for_report(config, study);
+  if (const std::optional<CutTimings>& timing = study.ours().measured; timing) {
+    write_timeline(folder, timing->trace, figures.run);
+  }
   io::write_atomically(folder / kSummaryFile, to_json(config, study));
-  write_report(folder);
+  write_report(folder, render_report(figures));
   print_result("\n" + balance_tables(study));
 }
 
 void predict(const Config& config, RunFolder& out) {
   const BalanceStudy study = predict_study(config);
   const std::filesystem::path folder = out.claim(study.planning.profile.model);
-  print_result(describe_hypothesis(config, study) + "\nresults   " + folder.string());
+  print_result(describe_cluster(config, study) + "\nresults   " + folder.string());
   io::write_atomically(folder / kPlanFile, to_json(study.planning.plan));
   finish(config, study, folder);
 }
@@ -35,7 +64,7 @@ void measure(const Config& config, RunFolder& out) {
   const Workload workload(config);
   print_notice("Profiling and planning...");
   BalanceStudy study = plan_study(workload);
-  Planning& planning = study.planning;
+  PlanReport& planning = study.planning;
   planning.profile.model = config.model;
 
   const std::filesystem::path folder = out.claim();
@@ -48,13 +77,9 @@ void measure(const Config& config, RunFolder& out) {
   io::write_atomically(folder / kPlanFile, to_json(planning.plan));
 
   print_notice("Running the cuts in turns...");
-  RaceRules rules{.keeps_trace = true};
+  BenchmarkOptions rules{.keeps_trace = true};
   rules.seconds_a_turn = config.seconds / rules.turns;
   measure_study(workload, rules, study);
-  if (const std::optional<Lane>& lane = study.ours().measured; lane) {
-    write_timeline(folder, lane->trace,
-                   timeline_events(planning.plan, planning.scenario.microbatches), config.trace);
-  }
   finish(config, study, folder);
 }
 

@@ -10,34 +10,33 @@
 #include <vector>
 
 #include "experiments/cli/console.h"
-#include "experiments/output/run_folder.h"
-#include "experiments/output/text.h"
-#include "experiments/ranks/errands.h"
+#include "experiments/results/run_folder.h"
 #include "experiments/training/evaluation.h"
-#include "experiments/training/lr_schedule.h"
+#include "experiments/training/experiment.h"
+#include "experiments/training/other_ranks.h"
 #include "experiments/training/pipeline_options.h"
-#include "experiments/training/resumption.h"
-#include "runtime/engine/setup.h"
-#include "runtime/model/layer.h"
-#include "runtime/plan/cut.h"
+#include "experiments/training/saved_run.h"
+#include "runtime/model/layers.h"
+#include "runtime/schedule/plans.h"
 
 namespace millrace::experiments {
 namespace {
 
 /// Returns the plan with its devices and layers filled in.
-Plan try_evaluating(const Experiment& experiment, const Model& model, const Job& job) {
+Plan try_evaluating(const Experiment& experiment, const Network& model, const TrainingJob& job) {
   Options options = job.options;
   options.keep_outputs = true;
-  Pipeline pipeline = pipeline_on_all_ranks(model, job.plan, options);
+  Pipeline pipeline = pipeline_on_all_ranks(job.config, model, job.plan, options);
   try_testing(pipeline, experiment.task(), test_batch_size(job.config));
   return pipeline.plan();
 }
 
 /// `balance()` on a batch of `rows` samples. It tries the smallest micro-batch of those.
-Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& model,
-                const Options& options) {
+Plan balance_on(std::int64_t rows, const Experiment& experiment, const Config& config,
+                const Network& model, const Options& options) {
   try {
-    return balance_on_all_ranks(model, experiment.task().rows(Split::train, 0, rows), options);
+    return balance_on_all_ranks(config, model, experiment.task().rows(Split::train, 0, rows),
+                                options);
   } catch (const DoesNotFit&) {
     throw;
   } catch (const InvalidArgument& error) {
@@ -56,23 +55,8 @@ Plan balance_on(std::int64_t rows, const Experiment& experiment, const Model& mo
   }
 }
 
-void require_work_for_all(const Config& config, const Options& options, int layers) {
-  const int processes = process_count(config);
-  if (processes == 1 || config.is_baseline || config.auto_stages || config.auto_replicas) {
-    return;
-  }
-  const Setup setup = variants_of(options, {}, layers, system_backend()).front().setup;
-  if (setup.processes() < processes) {
-    throw InvalidArgument(fmt::format(
-        "{} processes were started for {}{}; give more --stages or --replicas, or start fewer. "
-        "With --alone each makes a run of its own",
-        processes, counted(setup.stages(), "stage"),
-        setup.replicas > 1 ? fmt::format(" in {} replicas", setup.replicas) : ""));
-  }
-}
-
 /// `partime` drops the gradients that are under way at a drain.
-void require_steps_between_drains(const Experiment& experiment, const Job& job) {
+void require_steps_between_drains(const Experiment& experiment, const TrainingJob& job) {
   const std::int64_t fewest = fewest_steps_between_drains(job);
   const std::int64_t steps = experiment.steps();
   const auto refuse = [&](std::string_view what, std::int64_t has, std::int64_t needs) {
@@ -88,32 +72,34 @@ void require_steps_between_drains(const Experiment& experiment, const Job& job) 
       every < std::min(fewest, steps)) {
     refuse("--checkpoint-every leaves", every, fewest);
   }
-  const Stream& stream = experiment.stream();
-  if (const std::int64_t epoch = stream.steps_in(2) - stream.steps_in(1);
-      epoch < fewest && stream.steps_in(1) < steps) {
+  const Sampler& sampler = experiment.sampler();
+  if (const std::int64_t epoch = sampler.steps_in(2) - sampler.steps_in(1);
+      epoch < fewest && sampler.steps_in(1) < steps) {
     refuse("an epoch has", epoch, fewest);
   }
 }
 
 /// Takes the `given` plan or makes one.
-Job plan_with(const Experiment& experiment, const Config& config,
-              const std::optional<Plan>& given) {
+TrainingJob plan_with(const Experiment& experiment, const Config& config,
+                      const std::optional<Plan>& given) {
   if (terminal_columns()) {
     print_transient(fmt::format("planning {}...", config.schedule()));
   }
-  const Model model = experiment.task().fresh_model();
-  Job job{.config = config,
-          .options = pipeline_options(config, static_cast<int>(layer_names(*model.net).size()))};
+  const Network model = experiment.task().fresh_network();
+  const std::vector<Layer>& layers = model.layers;
+  const auto layer_count = static_cast<int>(layers.size());
+  TrainingJob job{.config = config, .options = pipeline_options(config, layer_count)};
   job.options.loss = model.loss();
   job.options.metric = model.metric();
-  job.options.lr_schedule = make_lr_schedule(config, experiment.stream(), experiment.steps());
+  job.options.lr_schedule = make_lr_schedule(config, experiment.sampler(), experiment.steps());
 
-  require_work_for_all(config, given ? following(*given, job.options, config) : job.options,
-                       static_cast<int>(layer_names(*model.net).size()));
-
-  std::vector<std::int64_t> untried = experiment.stream().batch_sizes(experiment.steps());
   if (given) {
     job.options = following(*given, job.options, config);
+  }
+  require_work_for_all(config, job.options, layer_count);
+
+  std::vector<std::int64_t> untried = experiment.sampler().batch_sizes(experiment.steps());
+  if (given) {
     job.plan = *given;
     job.plan.channels_last = job.options.layout == Layout::channels_last;
     if (job.options.schedule != job.plan.schedule) {
@@ -121,53 +107,36 @@ Job plan_with(const Experiment& experiment, const Config& config,
       job.plan.recompute = false;
       job.plan.advised_microbatches = 0;
     }
-    const std::vector<Layer> layers = flatten(*model.net);
     require_same_model(*given, names_of(layers), parameter_counts(layers));
   }
   if (!given || job.options.schedule == kAutoSchedule) {
     Options options = job.options;
     if (given) {
-      options.devices = devices_under(*given, options);
+      options.devices = devices_under(*given, options, process_count(config));
     }
-    job.plan = balance_on(untried.front(), experiment, model, options);
-    job.options = as_planned(job.options, job.plan);
+    job.plan = balance_on(untried.front(), experiment, config, model, options);
+    job.options = with_choices_of(job.plan, job.options);
     untried.erase(untried.begin());
   }
   job.plan = try_evaluating(experiment, model, job);
   require_steps_between_drains(experiment, job);
 
-  // With these, `balance()` only makes a trial run of the plan, and checks a memory limit.
-  Options trial = job.options;
-  trial.balance = job.plan.balance;
-  trial.chunks = job.plan.chunks;
-  trial.replicas = job.plan.replicas;
-  trial.auto_replicas = false;
-  trial.devices = devices_under(job.plan, job.options);
-  trial.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
+  // With these, `balance()` only makes a dry run of the plan, and checks a memory limit.
+  Options planned = job.options;
+  planned.balance = job.plan.balance;
+  planned.chunks = job.plan.chunks;
+  planned.replicas = job.plan.replicas;
+  planned.auto_replicas = false;
+  planned.devices = devices_under(job.plan, job.options, process_count(config));
+  planned.layout = job.plan.channels_last ? Layout::channels_last : Layout::contiguous;
   for (const std::int64_t rows : untried) {
-    balance_on(rows, experiment, model, trial);
+    balance_on(rows, experiment, config, model, planned);
   }
   return job;
 }
 
-/// Whether the flags allow a checkpoint's plan, and would put its stages where they were.
-bool still_fits(const Plan& plan, const Config& config) try {
-  const int layers = static_cast<int>(plan.layers.size());
-  const Options asked = pipeline_options(config, layers);
-  if (!config.plan.empty() || (config.schedule() == kAutoSchedule && plan.schedule.empty())) {
-    return false;
-  }
-  const Options options = following(plan, asked, config);
-  const Plan cut{.balance = plan.balance, .chunks = plan.chunks};
-  return std::ssize(plan.devices) >= process_count(config) &&
-         default_chunks({.schedule = options.schedule, .chunks = asked.chunks}) == plan.chunks &&
-         resolve(options, cut, layers, system_backend()).device_names() == plan.devices;
-} catch (const InvalidArgument&) {
-  return false;
-}
-
-Job plan_beyond(const SavedRun& saved, const Experiment& experiment, const Config& config,
-                const std::optional<Plan>& given) {
+TrainingJob plan_beyond(const SavedRun& saved, const Experiment& experiment, const Config& config,
+                        const std::optional<Plan>& given) {
   if (still_fits(saved.plan, config)) {
     try {
       return plan_with(experiment, config, saved.plan);
@@ -180,12 +149,12 @@ Job plan_beyond(const SavedRun& saved, const Experiment& experiment, const Confi
 
 }  // namespace
 
-std::int64_t fewest_steps_between_drains(const Job& job) {
+std::int64_t fewest_steps_between_drains(const TrainingJob& job) {
   return job.options.schedule == "partime" ? std::int64_t{4} * (job.plan.stages() - 1) : 0;
 }
 
-Job plan_job(const Experiment& experiment, const Config& config, const std::optional<Plan>& given,
-             const std::filesystem::path& folder) {
+TrainingJob plan_job(const Experiment& experiment, const Config& config,
+                     const std::optional<Plan>& given, const std::filesystem::path& folder) {
   const std::optional<SavedRun> saved = config.resume ? find_saved_run(folder) : std::nullopt;
   if (!saved) {
     if (config.resume && std::filesystem::exists(folder / kMetricsFile)) {
@@ -195,8 +164,8 @@ Job plan_job(const Experiment& experiment, const Config& config, const std::opti
     return plan_with(experiment, config, given);
   }
   require_same_training(*saved, experiment, config);
-  Job job = plan_beyond(*saved, experiment,
-                        with_saved_rule(config, *saved, experiment, saved->plan), given);
+  TrainingJob job = plan_beyond(*saved, experiment,
+                                with_saved_rule(config, *saved, experiment, saved->plan), given);
   // Other stages have other defaults.
   if (const Config same = with_saved_rule(config, *saved, experiment, job.plan);
       same.microbatches != job.config.microbatches ||
@@ -204,12 +173,13 @@ Job plan_job(const Experiment& experiment, const Config& config, const std::opti
     job = plan_with(experiment, same, job.plan);
   }
   require_same_schedule(*saved, experiment, job.options, job.plan);
-  job.resumed = saved->state;
-  if (!saved->state.tests.empty() && saved->state.tests.back().step == experiment.steps()) {
-    job.finished = saved;
-  }
-  if (job.plan.balance != saved->plan.balance || job.plan.chunks != saved->plan.chunks) {
-    job.resumed->stage_times.clear();
+  job.resumed = saved;
+  const std::vector<Metrics>& tests = saved->history.tests;
+  job.is_finished = !tests.empty() && tests.back().step == experiment.steps();
+  const bool has_same_cut =
+      job.plan.balance == saved->plan.balance && job.plan.chunks == saved->plan.chunks;
+  if (!has_same_cut && !job.is_finished) {
+    job.resumed->state.stage_times.clear();
   }
   return job;
 }

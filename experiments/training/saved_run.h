@@ -8,42 +8,13 @@
 #include <string>
 #include <vector>
 
-#include "experiments/output/metrics.h"
+#include "experiments/results/summary.h"
 #include "experiments/training/evaluation.h"
-
-// What the programs keep in a checkpoint's notes.
+#include "experiments/training/experiment.h"
 
 namespace millrace::experiments {
 
-/// The books of a run.
-struct RunState {
-  std::int64_t steps = 0;
-  /// How many it set out to make.
-  std::int64_t planned_steps = 0;
-  std::int64_t skipped_steps = 0;
-  std::int64_t samples_seen = 0;
-  double train_seconds = 0;
-  /// The part of those that was lost to other programs.
-  double contended_seconds = 0;
-  /// 0 if the checkpoint does not say.
-  int threads_per_stage = 0;
-  Tally since_last_test{};
-  std::vector<Metrics> tests{};
-  Tally since_last_row{};
-  std::vector<TrainRow> train_rows{};
-  /// A window's samples, at their first forward pass. Nothing if a checkpoint has not kept count.
-  std::optional<Tally> fresh = Tally();
-  /// Since the cut last changed.
-  std::vector<StageStats> stage_times{};
-
-  /// The rows that are in the checkpoint's file of rows, and so not in its notes.
-  struct Archive {
-    std::size_t tests = 0;
-    std::size_t train_rows = 0;
-    std::uint64_t bytes = 0;
-    std::uint32_t checksum = 0;
-  } archive{};
-};
+// What the programs keep in a checkpoint's notes.
 
 /// The flags that decide a run's result, by name, with their values as text.
 using TrainingFlags = std::map<std::string, std::string>;
@@ -54,16 +25,36 @@ struct SavedRun {
   OnlineRule online{};
   TrainingFlags flags{};
   RunState state{};
+  History history{};
   int format = 1;
 };
 
 /// Moves rows to the checkpoint's file of rows once there are many, so that the time of a save does
 /// not grow with the run. The earlier checkpoint stays whole. Throws Error.
-void archive_rows(RunState& state, const std::filesystem::path& checkpoint_folder);
+void archive_rows(RunState& state, const History& history,
+                  const std::filesystem::path& checkpoint_folder);
 
-std::string to_notes(const TrainingFlags& flags, const RunState& state);
+std::string to_notes(const TrainingFlags& flags, const RunState& state, const History& history);
 
 /// From the checkpoint in a run's folder, if it has one. Throws InvalidArgument if it is damaged.
 std::optional<SavedRun> find_saved_run(const std::filesystem::path& run_folder);
+
+// These decide what may change between a checkpoint and the run that resumes it.
+
+TrainingFlags training_flags(const Experiment& experiment, const Config& config,
+                             const Options& options, const Plan& plan);
+
+/// Under "online", sets the micro-batches and the rule to the saved ones unless flags give them.
+/// The defaults could differ, because they depend on the stages of `plan`.
+Config with_saved_rule(Config config, const SavedRun& saved, const Experiment& experiment,
+                       const Plan& plan);
+
+/// Checks the flags that need no plan, and that the run does not end before the checkpoint's step.
+/// Throws InvalidArgument, naming each flag that differs.
+void require_same_training(const SavedRun& saved, const Experiment& experiment,
+                           const Config& config);
+/// Checks the schedule's flags in the same way. Any exact schedule may replace another.
+void require_same_schedule(const SavedRun& saved, const Experiment& experiment,
+                           const Options& options, const Plan& plan);
 
 }  // namespace millrace::experiments

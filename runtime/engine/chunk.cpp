@@ -3,42 +3,50 @@
 #include <millrace/error.h>
 
 #include <ATen/ops/full_like.h>
-#include <c10/core/GradMode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <functional>
 
-#include "runtime/model/autocast.h"
-#include "runtime/model/placement.h"
+#include "runtime/model/autograd.h"
 #include "runtime/model/run.h"
+#include "runtime/stage/graph_executor.h"
 
 namespace millrace {
 
-Chunk::Chunk(const Blueprint& blueprint, int replica, int index, at::Device memory, Stream& stream,
-             Outlet* outlet)
-    : blueprint_(blueprint),
-      replica_(replica),
-      index_(index),
-      first_layer_(blueprint.first_layer_of(index)),
-      layers_(blueprint.layers_of(index)),
-      memory_(memory),
+Chunk::Chunk(const PipelineSpec& pipeline, const ChunkId& id, at::Device memory, Stream& stream,
+             OutputGatherer* gatherer)
+    : pipeline_(pipeline),
+      spec_(pipeline.chunk_spec(id, memory)),
+      replica_(id.replica),
       stream_(stream),
-      outlet_(outlet),
-      state_(blueprint, {replica, index}),
-      learner_(blueprint, index, state_, memory),
-      has_twin_here_(blueprint.setup.workers_here(blueprint.topology.stage_of(index)).size() > 1),
-      generators_(memory) {}
+      gatherer_(gatherer),
+      state_(spec_),
+      optimizer_(spec_, state_),
+      has_replica_here_(pipeline.placement.workers_here(spec_.stage()).size() > 1) {
+  if (spec_.options.cuda_graphs) {
+    executor_ = std::make_unique<GraphExecutor>(spec_, state_, optimizer_, stream);
+  } else {
+    executor_ = std::make_unique<EagerExecutor>(spec_, state_, optimizer_.stash());
+  }
+}
+
+void Chunk::drop_stale_recording() {
+  if (executor_->is_recording_stale()) {
+    drop_recording();
+  }
+}
+
+void Chunk::drop_recording() {
+  executor_->drop_recording();
+  optimizer_.release();
+}
 
 void Chunk::take() {
-  if (replays_.empty()) {
-    state_.place(memory_, blueprint_.plan.channels_last);
-    segments_ = find_segments(layers_, state_, blueprint_.setup.trained_by == &kZeroBubble);
-  } else {
-    state_.take_again();
-  }
-  learner_.restart();
-  graph_modes_ = graph_modes();
-  modes_ = blueprint_.shares_modules ? Modes() : Modes(layers_);
+  executor_->has_recording() ? state_.take_again() : state_.place();
+  optimizer_.restart();
+  executor_->attach();
+  modes_ = pipeline_.shares_modules ? Modes() : Modes(spec_.layers());
   parameters_checked_ = false;
   finite_buffers_.clear();
   if (skips() && !is_exact()) {
@@ -47,24 +55,24 @@ void Chunk::take() {
   }
 }
 
+void Chunk::rest() {
+  optimizer_.stash().bind(nullptr);
+  modes_.set_evaluating(false);
+}
+
 void Chunk::give_back() {
   state_.give_back();
-  if (replays_.empty() || state_.buffers_move()) {
-    drop_graphs();
+  if (!executor_->has_recording() || state_.buffers_move()) {
+    drop_recording();
     state_.release();
   }
 }
 
 void Chunk::import_optimizer(const TensorMap& saved) {
-  // The state gets new memory.
-  drop_graphs();
-  learner_.restart();
-  learner_.updater().import_state(saved, state_.data());
-}
-
-void Chunk::rest() {
-  learner_.versions().bind(nullptr);
-  modes_.set_evaluating(false);
+  // The optimizer's state gets new memory.
+  drop_recording();
+  optimizer_.restart();
+  optimizer_.updater().import_state(saved, state_.data());
 }
 
 std::vector<int> Chunk::trainable() const {
@@ -79,7 +87,8 @@ std::vector<int> Chunk::trainable() const {
 
 void Chunk::begin(const Job& job) {
   if (job.updates()) {
-    learner_.expect_update(job);
+    const History& history = job.step_program->replica_programs.front().history;
+    optimizer_.expect_update(job.batch, job.step, job.lr, history.first_microbatches());
   }
 }
 
@@ -89,9 +98,9 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
     case Op::forward:
       return forward(
           action.work, job, in,
-          backward_is_next || !blueprint_.options.recompute || job->kind == Job::Kind::unlabelled);
+          backward_is_next || !spec_.options.recompute || job->kind == Job::Kind::unlabelled);
     case Op::infer:
-      return job->kind == Job::Kind::capture ? capture(*job, in) : infer(action.work, job, in);
+      return infer(action.work, job, in);
     case Op::backward:
     case Op::backward_input:
       return backward(action, std::move(in));
@@ -101,23 +110,23 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
     case Op::update:
       return update(action);
     case Op::share_tied:
-      return learner_.share_tied(action);
+      return optimizer_.share_tied(action);
     case Op::gather:
-      return learner_.gather(action, std::move(in));
+      return optimizer_.gather(action, std::move(in));
     case Op::clip:
       return clip(action, in);
     case Op::adopt_tied:
-      learner_.adopt_tied(action, in);
+      optimizer_.adopt_tied(action, in);
       break;
     case Op::pass_norm:
-      return learner_.pass_norm(action, in);
-    case Op::relay:
+      return optimizer_.pass_norm(action, in);
+    case Op::pass_through:
       return in;
     case Op::loss:
       late_loss(action.work, job, in);
       break;
     case Op::forget:
-      stashes_.erase(action.work);
+      in_flight_.erase(action.work);
       break;
     case Op::discard:
     case Op::exchange:
@@ -127,287 +136,243 @@ Messages Chunk::run(const Action& action, const JobPtr& job, Messages in, bool b
   return {};
 }
 
-Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in, bool keep_tape) {
-  Stash& stash = stashes_[work] = {job, learner_.version_for(work)};
-  stash.replay = replay_for(work, *job, in, stash.version.get());
-  if (stash.replay) {
-    stash.tape = {stash.replay, &stash.replay->tape()};
-    return pass_on(work, job, replay_forward(*stash.replay, work, *job, in));
-  }
-  learner_.versions().bind(stash.version);
-  stash.target = unpack(target_in(in));
+Microbatch Chunk::microbatch_for(const Work& work, const Job& job, const Messages& in) const {
+  const int number = job.step_program->replica_programs[replica_].first + work.microbatch;
+  return {.input = in.front().packed(),
+          .target = spec_.is_last() ? in.back().packed() : Packed(),
+          .rng = {.seed = job.seed,
+                  .step = job.step,
+                  .microbatch = number,
+                  .must_repeat = spec_.options.recompute && !job.evaluates()},
+          .trains = !job.evaluates(),
+          // A micro-batch in which nothing counts has no mean.
+          .has_loss = spec_.is_last() && job.has_loss && job.shares[number] > 0,
+          .wants_output = !spec_.is_last() || job.wants_outputs};
+}
+
+Messages Chunk::forward(const Work& work, const JobPtr& job, const Messages& in,
+                        bool keeps_activations) {
+  Microbatch microbatch = microbatch_for(work, *job, in);
+  microbatch.weights = optimizer_.version_for(work.batch);
+  InFlight& in_flight = in_flight_[work] = {microbatch, job->shares[microbatch.rng.microbatch]};
   if (skips() && work.microbatch == 0) {
     buffers_before_batch_ = cloned(state_.buffers());
   }
-  Packed input = in.front().packed();
-  if (!keep_tape) {
+  if (keeps_activations) {
+    in_flight.microbatch.input = {};
+  } else {
     // The pass may change both in place.
-    stash.input = {input.packing, cloned(input.tensors)};
-    stash.buffers = cloned(state_.buffers());
+    in_flight.microbatch.input.tensors = cloned(microbatch.input.tensors);
+    in_flight.buffers = cloned(state_.buffers());
+  }
+  if (spec_.is_last() && loss_checks_ > 0 && job->shares.size() > 1 &&
+      !spec_.options.loss.weight()) {
+    microbatch.before_loss = std::bind_front(&Chunk::check_mean_over_rows, this);
   }
 
-  Outcome outcome;
-  Tape tape = run_layers(work, *job, input, stash.target, outcome);
-  refuse_buffers_that_a_twin_shares();
+  const ForwardPass pass = executor_->forward(microbatch);
+  check_loss(pass);
+  refuse_moving_buffers_in_replicas();
   if (!std::exchange(parameters_checked_, true)) {
-    refuse_unregistered_parameters(tape);
+    refuse_unregistered_parameters(*pass.activations);
   }
+
   if (job->kind == Job::Kind::unlabelled) {
-    stash.output = outcome.packed.packing;
+    in_flight.output = pass.output.packing;
   }
   // Now, before the next stage may change the outputs in place.
-  stash.is_bad_batch = blueprint_.setup.schedule == &kPartime && (skips() || is_on_cpu()) &&
-                       !all_finite(tape.outputs());
-  if (keep_tape) {
-    stash.tape = std::make_shared<Tape>(std::move(tape));
-    // The graph has the buffer objects, and will look up their memory only in the backward pass.
+  in_flight.is_bad_batch = spec_.schedule == &kPartime && (skips() || is_on_cpu()) &&
+                           !all_finite(pass.activations->outputs());
+  if (keeps_activations) {
+    in_flight.activations = pass.activations;
+    // Autograd has saved the buffer objects, and looks up their memory only in the backward pass.
     if (state_.buffers_move()) {
-      stash.buffers = detached(state_.buffers());
+      in_flight.buffers = detached(state_.buffers());
     }
   }
-  note_loss(outcome.loss);
-  if (skips()) {
-    // An asynchronous stage hears of the loss only after later batches have used its statistics.
-    if (!all_finite(finite_buffers_)) {
-      state_.restore_buffers(buffers_before_batch_);
-    }
+  // An asynchronous stage hears of a bad loss only after later batches have used its statistics.
+  if (skips() && !all_finite(finite_buffers_)) {
+    state_.restore_buffers(buffers_before_batch_);
   }
-  return pass_on(work, job, outcome);
+  return pass_on(work, job, pass);
 }
 
 Messages Chunk::infer(const Work& work, const JobPtr& job, const Messages& in) {
-  const c10::NoGradGuard no_grad;
-  // A pipeline that trains has graphs only for that.
-  if (const auto replay = blueprint_.options.loss ? nullptr : replay_for(work, *job, in, nullptr)) {
-    return pass_on(work, job, replay_forward(*replay, work, *job, in));
+  const Microbatch microbatch = microbatch_for(work, *job, in);
+  if (job->kind == Job::Kind::capture) {
+    const int replicas = spec_.topology.replicas;
+    const int each = (static_cast<int>(job->shares.size()) + replicas - 1) / replicas;
+    const Packed output = executor_->record(microbatch, each);
+    return spec_.is_last() ? Messages() : Messages{Message::of(output)};
   }
-  learner_.versions().bind(nullptr);
-  Outcome outcome;
-  run_layers(work, *job, in.front().packed(), unpack(target_in(in)), outcome);
-  refuse_buffers_that_a_twin_shares();
-  return pass_on(work, job, outcome);
+  const ForwardPass pass = executor_->forward(microbatch);
+  refuse_moving_buffers_in_replicas();
+  return pass_on(work, job, pass);
 }
 
 void Chunk::late_loss(const Work& work, const JobPtr& job, const Messages& in) {
-  Stash& stash = stashes_.at(work);
+  InFlight& in_flight = in_flight_.at(work);
   // A copy, since the loss may work in place.
-  const auto [output, leaves] = graft({stash.output, cloned(stash.tape->outputs())});
-  Outcome outcome{.output = output};
+  const auto [output, leaves] =
+      start_graph({in_flight.output, cloned(in_flight.activations->outputs())});
+  ForwardPass pass{.output = pack(output)};
   {
-    const Autocast autocast(memory_.type(), blueprint_.options.autocast_bfloat16);
-    score(work, *job, unpack(in.front().packed()), outcome);
+    const Autocast autocast(spec_.memory.type(), spec_.options.autocast_bfloat16);
+    compute_loss(spec_, microbatch_for(work, *job, in), pass);
   }
-  note_loss(outcome.loss);
+  check_loss(pass);
   // They belong to a later batch.
   buffers_before_batch_.clear();
-  stash.output_gradients = differentiate({outcome.loss}, unit_seeds({outcome.loss}), leaves);
-  pass_on(work, job, outcome);
+  in_flight.output_gradients = differentiate({pass.loss}, unit_seeds({pass.loss}), leaves);
+  pass_on(work, job, pass);
 }
 
-DrawKey Chunk::key_for(const Work& work, const Job& job, int layer) const {
-  return {job.seed, job.step, microbatch_of(work, job), layer,
-          blueprint_.options.recompute && !job.evaluates()};
-}
-
-Tape Chunk::run_layers(const Work& work, const Job& job, const Packed& input, const Value& target,
-                       Outcome& outcome) {
-  const Autocast autocast(memory_.type(), blueprint_.options.autocast_bfloat16);
-  const UseStandIns stand_ins(state_.stand_ins());
-
-  const auto finish = [&](const Value& output) -> Tensors {
-    outcome.packed = pack(output);
-    for (at::Tensor& tensor : outcome.packed.tensors) {
-      // Say, a positional embedding: its reader must not see this stage's next update.
-      if (state_.shares_memory_with(tensor)) {
-        tensor = tensor.clone();
-      }
-    }
-    if (!is_last()) {
-      return outcome.packed.tensors;
-    }
-    outcome.output = unpack(outcome.packed);
-    if (job.kind == Job::Kind::unlabelled) {
-      return outcome.packed.tensors;
-    }
-    // A micro-batch in which nothing counts has no mean.
-    if (!job.has_loss || job.shares[microbatch_of(work, job)] == 0) {
-      return {};
-    }
-    score(work, job, target, outcome);
-    return {outcome.loss};
-  };
-  Tape tape(segments_, state_, input, key_for(work, job, first_layer_), finish);
-  learner_.versions().keep_layers_changes();
-  return tape;
-}
-
-void Chunk::score(const Work& work, const Job& job, const Value& target, Outcome& outcome) {
-  const Options& options = blueprint_.options;
-  if (checks_loss_of(job)) {
-    check_loss(outcome.output, target);
+Messages Chunk::pass_on(const Work& work, const JobPtr& job, const ForwardPass& pass) {
+  if (!spec_.is_last()) {
+    return {Message::of(pass.output)};
   }
-  outcome.loss = run_loss(options.loss, outcome.output, target,
-                          key_for(work, job, static_cast<int>(blueprint_.layers.size())));
-  if (job.updates() && !std::exchange(loss_parameters_checked_, true)) {
-    require_no_parameters_in_loss(outcome.loss, outcome.output, blueprint_.layers, state_.leaves());
-  }
-  if (options.metric) {
-    outcome.metric = run_metric(options.metric, outcome.output, target);
-  }
-}
-
-bool Chunk::checks_loss_of(const Job& job) const {
-  return is_last() && loss_checks_ > 0 && job.kind == Job::Kind::train && job.shares.size() > 1 &&
-         !blueprint_.options.loss.weight();
-}
-
-void Chunk::check_loss(const Value& output, const Value& target) {
-  Scored scored{{output.form(), cloned(output.tensors())},
-                {target.form(), cloned(target.tensors())}};
-  if (previous_scored_) {
-    require_mean_over_rows(blueprint_.options.loss, *previous_scored_, scored);
-  }
-  previous_scored_ = --loss_checks_ > 0 ? std::optional(std::move(scored)) : std::nullopt;
-}
-
-void Chunk::note_loss(const at::Tensor& loss) {
-  // Under `stop` too, where that is free, so that no stage blames its gradient for a bad loss.
-  if (skips() ? !all_finite({&loss, 1}) : is_on_cpu() && !starts_finite(loss)) {
-    skip_for(Skip::bad_loss);
-  }
-}
-
-void Chunk::refuse_buffers_that_a_twin_shares() {
-  if (has_twin_here_ && state_.buffers_move()) {
-    throw Error(
-        "a layer gives its buffer new memory, which replicas in one process cannot keep apart; "
-        "change it in place, or give each replica a process");
-  }
-}
-
-Messages Chunk::pass_on(const Work& work, const JobPtr& job, const Outcome& outcome) {
-  if (!is_last()) {
-    return {Message::of(outcome.packed)};
-  }
-  outlet_->add(job, work.microbatch, outcome, stream_);
+  gatherer_->add(job, work.microbatch, pass, stream_);
   return {};
 }
 
-Tensors Chunk::seeds_for(const Work& work, Stash& stash, Messages in) {
+Messages Chunk::backward(const Action& action, Messages in) {
+  InFlight& in_flight = in_flight_.at(action.work);
+  Tensors gradients;
+  state_.with_buffers(in_flight.buffers, [&] {
+    if (Tensors seeds = seeds_for(in_flight, std::move(in)); !seeds.empty()) {
+      gradients = run_backward(action.op, in_flight, std::move(seeds));
+    } else {
+      in_flight.activations.reset();
+    }
+  });
+  optimizer_.count(in_flight.share);
+  if (action.op == Op::backward) {
+    in_flight_.erase(action.work);
+  }
+  // Under `partime` the previous stage is at another batch, and has seen to the bad one itself.
+  const bool is_news = skip_ == Skip::bad_gradient || spec_.schedule != &kPartime;
+  return Messages(action.out.size(),
+                  {.payload = {detached(gradients)}, .skip = is_news ? skip_ : Skip::no});
+}
+
+Tensors Chunk::seeds_for(InFlight& in_flight, Messages in) {
   Tensors gradients;
   if (!in.empty()) {
     skip_for(in.front().skip);
-    gradients = std::move(in.front().parcel.tensors);
+    gradients = std::move(in.front().payload.tensors);
   }
-  if (skip_ != Skip::no || (!is_last() && std::ranges::none_of(gradients, &at::Tensor::defined))) {
+  if (skip_ != Skip::no) {
     return {};
   }
-  if (stash.output_gradients) {
-    return std::move(*stash.output_gradients);
+  if (in_flight.output_gradients) {
+    return std::move(*in_flight.output_gradients);
   }
-  if (!stash.tape) {
-    Outcome again;
-    stash.tape =
-        std::make_shared<Tape>(run_layers(work, *stash.job, stash.input, stash.target, again));
+  if (!in_flight.microbatch.has_loss && std::ranges::none_of(gradients, &at::Tensor::defined)) {
+    return {};
   }
-  if (is_last()) {
-    for (const at::Tensor& loss : stash.tape->outputs()) {
-      const double share = stash.job->shares[microbatch_of(work, *stash.job)];
-      gradients.push_back(loss.requires_grad() ? at::full_like(loss, share) : at::Tensor());
-    }
+
+  if (!in_flight.activations) {
+    in_flight.activations = executor_->forward(in_flight.microbatch).activations;
+  }
+  const Tensors& outputs = in_flight.activations->outputs();
+  if (in_flight.microbatch.has_loss) {
+    const at::Tensor& loss = outputs.front();
+    return {loss.requires_grad() ? at::full_like(loss, in_flight.share) : at::Tensor()};
   }
   // Under `partime` the gradient comes from another batch, whose shape may differ.
-  return stash.tape->fits(gradients) ? gradients : Tensors();
+  const auto fits = [](const at::Tensor& gradient, const at::Tensor& output) {
+    return !gradient.defined() || gradient.sizes() == output.sizes();
+  };
+  return std::ranges::equal(gradients, outputs, fits) ? gradients : Tensors();
 }
 
-Tensors Chunk::run_backward(Op op, Stash& stash, Tensors gradients) {
-  Tape& tape = *stash.tape;
-  if (stash.replay && stash.replay->starts_from(gradients)) {
-    ++replayed_passes_;
-    return stash.replay->backward(gradients, [this](auto parameters, Tensors found) {
-      learner_.add(parameters, std::move(found));
-    });
-  }
-  if (stash.replay) {
-    if (generators_.used_by_attention) {
-      throw Error(
-          "some of the stage's outputs got no gradient, which a CUDA graph of attention with "
-          "dropout does not allow; drop the unused output, or turn the graphs off");
-    }
-    note_obstacle("some of its outputs got no gradient");
-    learner_.versions().bind(stash.version);
-  }
+Tensors Chunk::run_backward(Op op, const InFlight& in_flight, Tensors gradients) {
   if (op == Op::backward_input) {
-    return tape.backward_input(std::move(gradients));
+    return in_flight.activations->backward_input(std::move(gradients));
   }
   // Under the exact schedules, the whole gradient's norm tells all stages at once.
-  const bool distrusts = skips() && !is_exact();
+  const bool checks_each = skips() && !is_exact();
   bool finite = true;
-  const auto collect = [&](auto parameters, Tensors found) {
-    finite = finite && (!distrusts || all_finite(found));
-    learner_.add(parameters, std::move(found));
-  };
-  gradients = tape.backward(std::move(gradients), collect, /*keep=*/stash.replay != nullptr);
-  const bool is_bad = distrusts ? !(finite && all_finite(gradients))
-                                : stash.is_bad_batch &&
-                                      !(all_finite(learner_.gradients()) && all_finite(gradients));
-  if (is_bad) {
-    learner_.drop_gradients();
+  gradients =
+      in_flight.activations->backward(std::move(gradients), [&](auto parameters, Tensors found) {
+        finite = finite && (!checks_each || all_finite(found));
+        optimizer_.add(parameters, std::move(found));
+      });
+  if (checks_each || in_flight.is_bad_batch) {
+    finite = (checks_each ? finite : all_finite(optimizer_.gradients())) && all_finite(gradients);
+  }
+  if (!finite) {
+    optimizer_.drop_gradients();
     gradients.clear();
-    skip_for(stash.is_bad_batch ? Skip::bad_loss : Skip::bad_gradient);
+    skip_for(in_flight.is_bad_batch ? Skip::bad_loss : Skip::bad_gradient);
   }
   return gradients;
 }
 
-Messages Chunk::backward(const Action& action, Messages in) {
-  Stash& stash = stashes_.at(action.work);
-  if (!stash.replay) {
-    learner_.versions().bind(stash.version);
-  }
-
-  Tensors gradients;
-  state_.with_buffers(stash.buffers, [&] {
-    if (Tensors seeds = seeds_for(action.work, stash, std::move(in)); !seeds.empty()) {
-      gradients = run_backward(action.op, stash, std::move(seeds));
-    } else {
-      stash.tape.reset();
-    }
-  });
-  learner_.count(stash.job->shares[microbatch_of(action.work, *stash.job)]);
-  if (action.op == Op::backward) {
-    stashes_.erase(action.work);
-  }
-  // Under `partime` the previous stage is at another batch, and has seen to the bad one itself.
-  const bool is_news = skip_ == Skip::bad_gradient || blueprint_.setup.schedule != &kPartime;
-  return Messages(action.out.size(),
-                  {.parcel = {detached(gradients)}, .skip = is_news ? skip_ : Skip::no});
-}
-
 void Chunk::backward_weights(const Work& work) {
-  Stash stash = std::move(stashes_.extract(work).mapped());
-  if (stash.tape) {
-    state_.with_buffers(stash.buffers, [&] {
-      stash.tape->backward_weights(
-          [this](auto parameters, Tensors found) { learner_.add(parameters, std::move(found)); });
+  InFlight in_flight = std::move(in_flight_.extract(work).mapped());
+  if (in_flight.activations) {
+    state_.with_buffers(in_flight.buffers, [&] {
+      in_flight.activations->backward_weights(
+          [this](auto parameters, Tensors found) { optimizer_.add(parameters, std::move(found)); });
     });
   }
 }
 
 Messages Chunk::clip(const Action& action, const Messages& in) {
-  Messages out = learner_.clip(action, in);
-  if (skips() && is_exact() && !all_finite({&learner_.whole_squared_norm(), 1})) {
+  Messages out = optimizer_.clip(action, in);
+  if (skips() && is_exact() && !all_finite({&optimizer_.whole_squared_norm(), 1})) {
     skip_for(Skip::bad_gradient);
   }
   return out;
 }
 
+Messages Chunk::update(const Action& action) {
+  // Elsewhere, later batches have already used the buffers.
+  const bool is_latest_batch = is_exact() || spec_.is_last();
+  // Empty in a replica that has had no micro-batch.
+  const Tensors before = is_latest_batch ? std::exchange(buffers_before_batch_, {}) : Tensors();
+  if (!skips() && skip_ == Skip::no && is_on_cpu()) {
+    refuse_bad_gradient(optimizer_.step_of(action.work.batch) + 1);
+  }
+  if (std::exchange(skip_, Skip::no) != Skip::no) {
+    optimizer_.drop_gradients();
+    if (!before.empty()) {
+      state_.restore_buffers(before);
+    }
+  }
+  return optimizer_.update(action);
+}
+
+void Chunk::check_loss(const ForwardPass& pass) {
+  // A replayed loss has no autograd graph to look at.
+  if (pass.loss.defined() && pass.loss.requires_grad() &&
+      !std::exchange(loss_parameters_checked_, true)) {
+    require_no_parameters_in_loss(pass.loss, unpack(pass.output), spec_.model, state_.leaves());
+  }
+  // Under `stop` too, where that is free, so that no stage blames its gradient for a bad loss.
+  if (skips() ? !all_finite({&pass.loss, 1}) : is_on_cpu() && !starts_finite(pass.loss)) {
+    skip_for(Skip::bad_loss);
+  }
+}
+
+void Chunk::check_mean_over_rows(const Value& output, const Value& target) {
+  Scored scored{{output.form(), cloned(output.tensors())},
+                {target.form(), cloned(target.tensors())}};
+  if (previous_scored_) {
+    require_mean_over_rows(spec_.options.loss, *previous_scored_, scored);
+  }
+  previous_scored_ = --loss_checks_ > 0 ? std::optional(std::move(scored)) : std::nullopt;
+}
+
 void Chunk::refuse_bad_gradient(std::int64_t step) const {
-  const Tensors& gradients = learner_.gradients();
+  const std::span<const Layer> layers = spec_.layers();
+  const Tensors& gradients = optimizer_.gradients();
   if (std::ranges::all_of(gradients, starts_finite)) {
     return;
   }
   // It spreads towards the input, so it began in the last layer that has it, or just after that.
-  for (auto layer = layers_.end(); layer-- != layers_.begin();) {
+  for (auto layer = layers.end(); layer-- != layers.begin();) {
     const auto is_bad = [&](const NamedTensor& weight) {
       return !all_finite({&gradients[state_.index_of(weight.tensor)], 1});
     };
@@ -415,8 +380,8 @@ void Chunk::refuse_bad_gradient(std::int64_t step) const {
       continue;
     }
     std::string suspects = fmt::format("layer '{}'", layer->name);
-    for (auto next = blueprint_.layers.begin() + first_layer_ + (layer - layers_.begin()) + 1;
-         next != blueprint_.layers.end() && next->parameters.empty(); ++next) {
+    for (auto next = spec_.model.begin() + spec_.first_layer + (layer - layers.begin()) + 1;
+         next != spec_.model.end() && next->parameters.empty(); ++next) {
       suspects += fmt::format(" or layer '{}'", next->name);
     }
     throw NonFiniteLoss(
@@ -427,26 +392,9 @@ void Chunk::refuse_bad_gradient(std::int64_t step) const {
   }
 }
 
-Messages Chunk::update(const Action& action) {
-  // Elsewhere, later batches have already used the buffers.
-  const bool is_latest_batch = is_exact() || is_last();
-  // Empty in a replica that has had no micro-batch.
-  const Tensors before = is_latest_batch ? std::exchange(buffers_before_batch_, {}) : Tensors();
-  if (!skips() && skip_ == Skip::no && is_on_cpu()) {
-    refuse_bad_gradient(learner_.step_of(action.work.batch) + 1);
-  }
-  if (std::exchange(skip_, Skip::no) != Skip::no) {
-    learner_.drop_gradients();
-    if (!before.empty()) {
-      state_.restore_buffers(before);
-    }
-  }
-  return learner_.update(action);
-}
-
-void Chunk::refuse_unregistered_parameters(const Tape& tape) const {
-  for (at::Tensor stray : tape.stray_leaves()) {
-    for (const auto& [original, replica] : state_.stand_ins()) {
+void Chunk::refuse_unregistered_parameters(const Activations& activations) const {
+  for (at::Tensor stray : activations.stray_leaves()) {
+    for (const auto& [original, replica] : state_.replicas()) {
       if (stray.is_same(original)) {
         throw Error(
             "a custom autograd function has got a tied or replicated weight itself, and so would "
@@ -454,7 +402,7 @@ void Chunk::refuse_unregistered_parameters(const Tape& tape) const {
       }
       stray = stray.is_same(replica) ? original : stray;
     }
-    for (const Layer& layer : blueprint_.layers) {
+    for (const Layer& layer : spec_.model) {
       for (const auto& [name, parameter] : layer.parameters) {
         if (parameter.is_same(stray)) {
           throw Error(fmt::format(
@@ -464,6 +412,14 @@ void Chunk::refuse_unregistered_parameters(const Tape& tape) const {
         }
       }
     }
+  }
+}
+
+void Chunk::refuse_moving_buffers_in_replicas() {
+  if (has_replica_here_ && state_.buffers_move()) {
+    throw Error(
+        "a layer gives its buffer new memory, which replicas in one process cannot keep apart; "
+        "change it in place, or give each replica a process");
   }
 }
 

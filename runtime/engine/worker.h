@@ -6,29 +6,29 @@
 #include <thread>
 
 #include "runtime/engine/chunk.h"
-#include "runtime/engine/ledger.h"
-#include "runtime/engine/post.h"
+#include "runtime/engine/job_tracker.h"
+#include "runtime/engine/router.h"
 
 namespace millrace {
 
-/// Also the name of its thread.
+/// "stage 2", or "stage 2 of replica 1". It also names the thread.
 std::string name_of_stage(int stage, int replica = 0);
 
-/// The executor: the thread of one stage of one replica, which runs its program of each job in
-/// turn. It knows no schedule, and waits for nothing but the next job and the messages that an
-/// action names.
+/// The thread of one stage of one replica. For each job in turn it runs its own list of actions. It
+/// knows no schedule, and waits for nothing but the next job and the messages that an action names.
 class Worker {
  public:
-  /// `number` is as in Setup. Only a last stage needs an outlet.
-  Worker(const Blueprint& blueprint, int number, Backend& backend, Post& post, Ledger& ledger,
-         Outlet* outlet, Trace* trace, Courier::OnFailure on_failure);
+  /// Placement says how workers are numbered. Only a last stage needs a gatherer.
+  Worker(const PipelineSpec& spec, int number, Backend& backend, Router& router,
+         JobTracker& tracker, OutputGatherer* gatherer, Trace* trace,
+         CommThread::OnFailure on_failure);
   ~Worker();
   Worker(const Worker&) = delete;
   Worker& operator=(const Worker&) = delete;
 
   [[nodiscard]] int number() const { return number_; }
   /// `index` counts over the whole model.
-  Chunk& chunk(int index) { return chunks_[index / blueprint_.topology.stages]; }
+  Chunk& chunk(int index) { return chunks_[index / spec_.topology.stages]; }
   Stream& stream() { return *stream_; }
   Stopwatch& stopwatch() { return stopwatch_; }
 
@@ -41,17 +41,17 @@ class Worker {
   void send(const MessageId& id, const Job& job);
   [[nodiscard]] TraceEntry entry_for(Op op, const char* name, const Work& work,
                                      const Job& job) const;
-  /// The exception in flight, with its place in the pipeline.
+  /// The current exception as a StageError, which says where it happened.
   [[nodiscard]] std::exception_ptr locate_failure(const Action* action) const;
 
-  const Blueprint& blueprint_;
+  const PipelineSpec& spec_;
   int number_;
   int replica_;
   int stage_;
-  Post& post_;
-  Ledger& ledger_;
+  Router& router_;
+  JobTracker& tracker_;
   Trace* trace_;
-  Courier::OnFailure on_failure_;
+  CommThread::OnFailure on_failure_;
   std::unique_ptr<Stream> stream_;
   Stopwatch stopwatch_;
   std::deque<Chunk> chunks_;

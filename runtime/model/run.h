@@ -2,18 +2,37 @@
 
 #include <millrace/loss.h>
 
+#include <c10/core/DeviceType.h>
+#include <c10/core/ScalarType.h>
+
 #include <cstdint>
 #include <stdexcept>
 #include <string>
 
-#include "runtime/model/layer.h"
+#include "runtime/model/layers.h"
 #include "runtime/model/random.h"
 
 // Running users' code so that a failure says where it happened.
 
 namespace millrace {
 
-struct LayerFailure : std::runtime_error {
+/// Turns bfloat16 autocast on or off for this thread while it lives.
+class Autocast {
+ public:
+  Autocast(c10::DeviceType device, bool enabled);
+  ~Autocast();
+  Autocast(const Autocast&) = delete;
+  Autocast& operator=(const Autocast&) = delete;
+
+ private:
+  c10::DeviceType device_;
+  bool was_enabled_;
+  bool was_caching_;
+  c10::ScalarType previous_type_;
+};
+
+/// Made inside a handler, it keeps the exception that the layer threw.
+struct LayerFailure : std::runtime_error, std::nested_exception {
   LayerFailure(std::string name, const std::string& message)
       : runtime_error(message), layer(std::move(name)) {}
 
@@ -21,10 +40,10 @@ struct LayerFailure : std::runtime_error {
 };
 
 /// Throws LayerFailure.
-Value run_layer(const Layer& layer, const Value& input, const DrawKey& key);
+Value run_layer(const Layer& layer, const Value& input, const RngKey& key);
 
 /// The loss as a tensor without dimensions. Throws Error, also for a result that is no scalar.
-at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const DrawKey& key);
+at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const RngKey& key);
 
 /// Likewise, but a metric may also give nothing.
 at::Tensor run_metric(const Metric& metric, const Value& output, const Value& target);

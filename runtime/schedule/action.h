@@ -13,7 +13,7 @@ namespace millrace {
 /// The sender of inputs and targets, in place of a chunk.
 inline constexpr int kCaller = -1;
 
-enum class Cargo : std::uint8_t {
+enum class MessageKind : std::uint8_t {
   activation,
   gradient,
   target,
@@ -25,7 +25,7 @@ enum class Cargo : std::uint8_t {
 
 /// Equal ids are received in the order in which they were sent.
 struct MessageId {
-  Cargo cargo{};
+  MessageKind kind{};
   int from = 0;
   int to = 0;
   std::int64_t batch = 0;
@@ -51,18 +51,18 @@ enum class Op : std::uint8_t {
   backward_input,    ///< the half of `backward` that the previous chunk waits for
   backward_weights,  ///< the other half; frees the activations
   update,
-  infer,       ///< forward in eval mode, keeping nothing
-  exchange,    ///< sends `out` and receives `in`, as one group, with one other stage
-  discard,     ///< drops `in`
-  share_tied,  ///< hands the gradients of borrowed weights to their owners
-  gather,      ///< adds those up, then passes the norm upstream
-  clip,        ///< scales the gradients by the total norm
-  adopt_tied,  ///< takes the owners' new weights
-  reduce,      ///< adds up the gradients of all of a stage's chunks with its replicas
-  relay,       ///< passes `in` on as `out`
-  pass_norm,   ///< takes the squared norm of the earlier chunks, and passes it on with its own
-  loss,        ///< of a forward pass whose target has come late
-  forget,      ///< frees the activations of a forward pass whose target has not come
+  infer,         ///< forward in eval mode, keeping nothing
+  exchange,      ///< sends `out` and receives `in`, as one group, with one other stage
+  discard,       ///< drops `in`
+  share_tied,    ///< hands the gradients of borrowed weights to their owners
+  gather,        ///< adds those up, then passes the norm upstream
+  clip,          ///< scales the gradients by the total norm
+  adopt_tied,    ///< takes the owners' new weights
+  reduce,        ///< adds up the gradients of all of a stage's chunks with its replicas
+  pass_through,  ///< passes `in` on as `out`
+  pass_norm,     ///< takes the squared norm of the earlier chunks, and passes it on with its own
+  loss,          ///< of a forward pass whose target has come late
+  forget,        ///< frees the activations of a forward pass whose target has not come
 };
 
 /// Except for an exchange, an action waits for and consumes `in`, and produces `out`. A message
@@ -116,7 +116,7 @@ MessageId target_for(const Work& work);
 MessageId gradient_for(const Work& work);
 
 /// What a worker sends inside `Op::reduce`.
-inline MessageId gradient_sum_from(int worker) { return {Cargo::gradient_sum, worker}; }
+inline MessageId gradient_sum_from(int worker) { return {MessageKind::gradient_sum, worker}; }
 
 /// `op` is `forward` or `infer`.
 Action forward_action(const Topology& topology, const Work& work, Op op = Op::forward);
@@ -134,7 +134,7 @@ void append(Round& round, const Round& next);
 bool is_followed_by_its_backward(const Program& program, std::size_t position);
 
 const char* name_of(Op op);
-const char* name_of(Cargo cargo);
+const char* name_of(MessageKind kind);
 std::string describe(const MessageId& id);
 std::string describe(const Action& action);
 

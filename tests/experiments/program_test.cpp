@@ -8,12 +8,13 @@
 #include <string>
 #include <vector>
 
+#include "experiments/cli/command_line.h"
+#include "experiments/cli/console.h"
 #include "experiments/cli/flags.h"
 #include "experiments/cli/parsers.h"
-#include "experiments/cli/progress.h"
-#include "experiments/output/summary.h"
-#include "experiments/output/text.h"
-#include "experiments/training/lr_schedule.h"
+#include "experiments/results/summary.h"
+#include "experiments/results/terminal.h"
+#include "experiments/training/experiment.h"
 #include "tests/experiments/helpers.h"
 
 namespace millrace::experiments {
@@ -81,12 +82,35 @@ TEST(Flags, ARefusalNamesTheCauseOrTheFix) {
   EXPECT_THAT([] { parse("--schedule online,online", Program::compare); }, is_refused_with("once"));
 }
 
+TEST(Flags, OneRowServesTheSummaryTheRanksAndTheCheckpoint) {
+  const Config config = parse(
+      "--warmup-steps 7 --lr 1e-5 --mean 0.5,1 --std 1 --out a --mirror b "
+      "--download --dataset mnist --data c --layout channels-last");
+  const Json options = flags_json(Program::train, config);
+  EXPECT_EQ(options.at("warmup_steps"), 7);
+  EXPECT_EQ(options.at("layout"), "channels-last");
+  EXPECT_EQ(options.at("out"), "a");
+  EXPECT_TRUE(options.at("steps").is_null());
+  EXPECT_FALSE(options.contains("mirror"));
+
+  const Json shared = shared_flags(Program::train, config);
+  EXPECT_EQ(shared.at("--warmup-steps"), 7);
+  EXPECT_FALSE(shared.contains("--out"));
+
+  using testing::Pair;
+  EXPECT_THAT(fixed_flags(config),
+              testing::IsSupersetOf({Pair("--warmup-steps", "7"), Pair("--lr", "1e-05"),
+                                     Pair("--mean", "0.5,1"), Pair("--augment", "off"),
+                                     Pair("--freeze", "not given")}));
+  EXPECT_FALSE(fixed_flags(config).contains("--epochs"));
+}
+
 // The references are the recurrences that torch.optim.lr_scheduler steps through.
 
 constexpr int kSteps = 12;
 
 auto schedule_for(const std::string& flags) {
-  return make_lr_schedule(parse(flags), Stream({.samples = 7, .batch_size = 2}), kSteps);
+  return make_lr_schedule(parse(flags), Sampler({.samples = 7, .batch_size = 2}), kSteps);
 }
 
 /// LinearLR's factor from step `t - 1` to step `t`.
@@ -151,8 +175,7 @@ Summary finished(const std::string& schedule, Status status, double seconds) {
           .synthetic = true,
           .plan = {.balance = {14}},
           .status = status,
-          .samples_seen = 1000,
-          .train_seconds = seconds,
+          .state = {.samples_seen = 1000, .train_seconds = seconds},
           .test_samples = 10,
           .test = Score{.loss = 0.25, .accuracy = 0.9}};
 }

@@ -9,9 +9,9 @@
 #include <csignal>
 #include <fstream>
 
-#include "runtime/checkpoint/store.h"
-#include "runtime/io/file.h"
+#include "runtime/engine/checkpoint_store.h"
 #include "runtime/util/crc32c.h"
+#include "runtime/util/file.h"
 #include "tests/support/checks.h"
 #include "tests/support/folder.h"
 
@@ -226,7 +226,7 @@ TEST_F(Checkpoints, CanBeLookedAtWithoutAPipeline) {
   EXPECT_EQ(find_checkpoint(folder_).value().steps, 2);
 }
 
-TEST(Crc32c, GivesThePublishedCheckValueInAnyPieces) {
+TEST(Crc32c, GivesThePublishedCheckValueInAnyChunks) {
   EXPECT_EQ(crc32c("123456789"), 0xe3069283);
   EXPECT_EQ(crc32c("456789", crc32c("123")), 0xe3069283);
 }

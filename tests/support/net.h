@@ -1,5 +1,6 @@
 #pragma once
 
+#include <millrace/model.h>
 #include <millrace/value.h>
 
 #include <functional>
@@ -84,6 +85,8 @@ std::vector<Batch> image_batches(const std::vector<int>& rows);
 std::vector<Batch> vector_batches(const std::vector<int>& rows);
 
 /// As even as can be.
-std::vector<int> even_balance(int layers, int pieces);
+std::vector<int> even_balance(int layers, int chunks);
+
+inline std::vector<Layer> flatten(const Model& model) { return model.layers(); }
 
 }  // namespace millrace::test

@@ -1,0 +1,158 @@
+#include "partition/measure/dry_run.h"
+
+#include <c10/core/InferenceMode.h>
+#include <c10/util/ScopeExit.h>
+#include <fmt/format.h>
+
+#include <algorithm>
+#include <future>
+#include <unordered_set>
+
+#include "runtime/device/threads.h"
+#include "runtime/kernels/own_kernels.h"
+#include "runtime/model/run.h"
+#include "runtime/stage/updater.h"
+#include "runtime/util/tensors.h"
+
+namespace millrace {
+namespace {
+
+Packed copied_to(const Value& value, at::Device memory, bool channels_last) {
+  Packed packed = pack(value);
+  for (at::Tensor& tensor : packed.tensors) {
+    tensor = placed(tensor, memory, channels_last, /*copy=*/true);
+  }
+  packed.packing.requires_grad.assign(packed.tensors.size(), false);
+  return packed;
+}
+
+}  // namespace
+
+LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed& target)
+    : spec_{.options = dry_run.options,
+            .model = dry_run.layers,
+            .first_layer = layer,
+            .memory = dry_run.memory,
+            .channels_last = dry_run.channels_last},
+      scratch_(spec_.layers(), spec_.memory, spec_.channels_last),
+      state_(spec_),
+      executor_(spec_, state_, no_versions_) {
+  state_.place();
+  executor_.attach();
+  // Only a real cut separates overlapping views, and there may be none before this layer.
+  input.packing.overlapping.clear();
+  const Loss& loss = spec_.options.loss;
+  microbatch_ = {
+      .input = std::move(input),
+      .target = target,
+      .trains = static_cast<bool>(loss),
+      .has_loss = spec_.is_last() && loss && (!loss.needs_target() || !target.tensors.empty())};
+}
+
+void LayerRun::forward(bool checks_loss) {
+  pass_ = executor_.forward(microbatch_);
+  if (microbatch_.has_loss) {
+    if (checks_loss) {
+      require_no_parameters_in_loss(pass_.loss, unpack(pass_.output), spec_.model);
+    }
+    pass_.output = pack(pass_.loss);
+  }
+}
+
+Tensors LayerRun::backward(const Tensors& seeds) {
+  Tensors gradients;
+  activations().backward(seeds, [&](std::span<const int> parameters, Tensors found) {
+    gradients = std::move(found);
+    for (std::size_t i = 0; i < gradients.size(); ++i) {
+      if (gradients[i].defined()) {
+        gradients[i] = conform(std::move(gradients[i]), state_.data()[parameters[i]]);
+      }
+    }
+  });
+  return gradients;
+}
+
+void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {
+  const OwnKernels kernels(options.own_kernels && stream.device().is_cpu());
+  const Packed target = copied_to(sample.target, memory, /*channels_last=*/false);
+  Modes modes(layers);
+  modes.set_evaluating(!options.loss);
+  const auto restore_modes = c10::make_scope_exit([&] { modes.set_evaluating(false); });
+
+  Packed boundary = copied_to(sample.input, memory, channels_last);
+  for (int layer = 0; layer < std::ssize(layers); ++layer) {
+    if (options.on_planning) {
+      options.on_planning(fmt::format("layer {} of {}", layer + 1, layers.size()));
+    }
+    LayerRun current(*this, layer, boundary, target);
+    visit(current);
+    // Copies, so that nothing of this layer stays on the device through a view.
+    boundary = {current.output().packing, cloned(current.output().tensors)};
+  }
+}
+
+void DryRun::run() const {
+  walk([](LayerRun& layer) {
+    layer.forward(/*checks_loss=*/true);
+    layer.backward(layer.seeds());
+  });
+}
+
+Packed DryRun::predict() const {
+  Options inference = options;
+  inference.loss = {};
+  Packed outputs;
+  DryRun{layers, sample, inference, stream, memory, channels_last}.walk([&](LayerRun& layer) {
+    layer.forward();
+    outputs = layer.output();
+  });
+  return outputs;
+}
+
+Scored DryRun::scored() const {
+  return {unpack(predict()), unpack(copied_to(sample.target, memory, /*channels_last=*/false))};
+}
+
+void run_as_a_stage(Backend& backend, at::Device device, int threads,
+                    c10::function_ref<void(Stream&)> work) {
+  const std::unique_ptr<Stream> stream = backend.new_stream(device, Backend::Purpose::compute);
+  std::packaged_task task([&] {
+    stream->run([&] { work(*stream); });
+    stream->synchronize();
+  });
+  start_compute_thread(threads, std::ref(task)).join();
+  task.get_future().get();
+}
+
+ScratchState::ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last) {
+  const c10::InferenceMode normal_tensors(false);
+  std::unordered_set<const void*> seen;
+  // All copies first, so that running out of memory leaves the layers untouched.
+  for (const Layer& layer : layers) {
+    for (const NamedTensor& parameter : layer.parameters) {
+      const at::Tensor& tensor = parameter.tensor;
+      if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
+        swaps_.emplace_back(tensor, placed(tensor, memory, channels_last, /*copy=*/true));
+        if (tensor.requires_grad()) {
+          trainable_.push_back(parameter);
+        }
+      }
+    }
+    for (const auto& [name, buffer] : layer.buffers) {
+      if (seen.insert(buffer.unsafeGetTensorImpl()).second) {
+        swaps_.emplace_back(
+            buffer, buffer.variable_data().to(memory, buffer.scalar_type(), false, /*copy=*/true));
+      }
+    }
+  }
+  swap();
+}
+
+void ScratchState::swap() {
+  const c10::InferenceMode normal_tensors(false);
+  for (auto& [tensor, other] : swaps_) {
+    tensor.set_data(std::exchange(other, tensor.variable_data()));
+  }
+}
+
+}  // namespace millrace
