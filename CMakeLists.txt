@@ -5,6 +5,7 @@ project(millrace
   LANGUAGES CXX)
 
 option(MILLRACE_BUILD_EXPERIMENTS "Build the command-line programs" ${PROJECT_IS_TOP_LEVEL})
+option(MILLRACE_BUILD_PYTHON "Build the Python package, for MILLRACE_PYTHON" OFF)
 option(MILLRACE_BUILD_EXAMPLES "Build the examples" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_BUILD_BENCHMARKS "Build the benchmarks" ${PROJECT_IS_TOP_LEVEL})
 option(MILLRACE_BUILD_TESTS "Build the tests" ${PROJECT_IS_TOP_LEVEL})
@@ -27,8 +28,8 @@ add_library(millrace INTERFACE)
 add_library(millrace::millrace ALIAS millrace)
 target_compile_features(millrace INTERFACE cxx_std_20)
 target_include_directories(millrace INTERFACE "$<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/include>")
-foreach(part IN ITEMS millrace_partition millrace_solver millrace_script millrace_runtime
-    millrace_schedule)
+foreach(part IN ITEMS millrace_partition millrace_solver millrace_graph millrace_script
+    millrace_runtime millrace_schedule)
   target_link_libraries(millrace INTERFACE "$<LINK_ONLY:${part}>")
 endforeach()
 target_link_libraries(millrace INTERFACE millrace::torch)
@@ -39,6 +40,9 @@ if(MILLRACE_BUILD_EXPERIMENTS OR MILLRACE_BUILD_EXAMPLES OR MILLRACE_BUILD_BENCH
 endif()
 if(MILLRACE_BUILD_EXPERIMENTS OR MILLRACE_BUILD_BENCHMARKS)
   add_subdirectory(experiments)
+endif()
+if(MILLRACE_BUILD_PYTHON)
+  add_subdirectory(python)
 endif()
 if(MILLRACE_BUILD_EXAMPLES)
   add_subdirectory(examples)

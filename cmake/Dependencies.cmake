@@ -3,6 +3,11 @@
 include("${CMAKE_CURRENT_LIST_DIR}/Libtorch.cmake")
 include("${CMAKE_CURRENT_LIST_DIR}/Require.cmake")
 
+if(SKBUILD)
+  # A wheel must fit the torch of the Python that builds it, whatever else is installed.
+  set(MILLRACE_PYTHON "${Python_EXECUTABLE}")
+  _millrace_torch_of_python(LIBTORCH_ROOT)
+endif()
 millrace_locate_libtorch(MILLRACE_TORCH_ROOT MILLRACE_TORCH_VERSION)
 if(NOT MILLRACE_TORCH_ROOT)
   message(FATAL_ERROR "libtorch was not found. Pass -DLIBTORCH_ROOT=<folder with its include/ and "

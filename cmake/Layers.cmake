@@ -1,5 +1,5 @@
 # Dependencies point down only: a target may link those of its own folder and of earlier ones.
-set(MILLRACE_LAYERS runtime partition models experiments examples bench tests)
+set(MILLRACE_LAYERS runtime partition models experiments python examples bench tests)
 
 # Records the layer of `target`, which is the top folder in which it is defined.
 function(millrace_assign_layer target)

@@ -36,6 +36,8 @@ void with_dry_run(const PlannerContext& context, const ResolvedOptions& choice, 
   } catch (const LayerFailure& failure) {
     refuse_model(fmt::format("the model fails on {}, in layer '{}'", input(), failure.layer),
                  std::current_exception());
+  } catch (const Interrupted&) {
+    throw;
   } catch (const Error&) {
     refuse_model("the model fails on " + input(), std::current_exception());
   }
@@ -214,13 +216,23 @@ class ClusterProfiler {
 
 void refuse_model(const std::string& what, const std::exception_ptr& failure) {
   const std::string message = what + ": " + message_of(failure);
-  is_out_of_memory(failure) ? throw DoesNotFit(message) : throw InvalidArgument(message);
+  try {
+    std::rethrow_exception(failure);
+  } catch (...) {
+    if (is_out_of_memory(failure)) {
+      std::throw_with_nested(DoesNotFit(message));
+    }
+    std::throw_with_nested(InvalidArgument(message));
+  }
 }
 
 bool try_model(const PlannerContext& context, const ResolvedOptions& choice) {
   // The last micro-batch is the smallest, and so the one that batch norm may refuse.
   const std::vector<Batch> microbatches = split_as(choice, context.sample);
   const Batch& smallest = microbatches.back();
+  if (const auto& check = context.layers.front().check_input) {
+    check(smallest.input, static_cast<bool>(choice.options.loss));
+  }
   wait_for_callers_work(context);
   const Layout layout = choice.options.layout;
   bool channels_last = layout == Layout::channels_last;

@@ -2,7 +2,7 @@ millrace_add_library(millrace_fmt SOURCES util/fmt.cpp DEPENDS millrace::fmt_hea
 
 # The part of util/ that does without libtorch.
 millrace_add_library(millrace_util
-  SOURCES util/file.cpp util/json_fields.cpp
+  SOURCES util/file.cpp util/interrupt.cpp util/json_fields.cpp
   DEPENDS millrace_fmt nlohmann_json::nlohmann_json)
 
 # Plans, schedules and traces are plain data, and do without libtorch.
@@ -100,6 +100,11 @@ millrace_add_library(millrace_runtime
     ${CMAKE_DL_LIBS}
   WITH_VERSION)
 millrace_unity(millrace_runtime)
+
+millrace_add_library(millrace_graph
+  SOURCES model/graph/load_model.cpp model/graph/operators.cpp model/graph/program.cpp
+  DEPENDS millrace_runtime)
+millrace_unity(millrace_graph)
 
 # Apart, because TorchScript's headers are slow to compile and the sanitizers' tests do without.
 millrace_add_library(millrace_script

@@ -48,7 +48,9 @@ def tune(
             others = [value for value in choice.candidates(chosen) if value != chosen[choice.key]]
             if not others:
                 continue
-            rates = time_in_turns([best, *(enter(chosen | {choice.key: each}) for each in others)], seconds)
+            rates = time_in_turns(
+                [best, *(enter(chosen | {choice.key: each}) for each in others)], seconds
+            )
             best = max(rates, key=rates.__getitem__)
             chosen[choice.key] = best.settings[choice.key]
             results = (f"{each.settings[choice.key]} {rate:,.0f}/s" for each, rate in rates.items())

@@ -221,7 +221,8 @@ FlagValue resized_side() {
 
 std::string model_help(const std::vector<std::string>& names) {
   return fmt::format(
-      "A TorchScript nn.Sequential (code: use only files that you trust), or one of {}",
+      "A file of millrace.export, a TorchScript nn.Sequential (code: use only files that you "
+      "trust), or one of {}",
       fmt::join(names, ", "));
 }
 

@@ -188,8 +188,7 @@ models::Shape Dataset::shape_for(const std::string& model) const {
   }
   if (inputs.dim() != 4 || classes() == 0 ||
       tensors_.test.targets.dim() > (tensors_.test.targets.is_floating_point() ? 2 : 1)) {
-    throw refuse(
-        "classifies images, but the data are other tensors, which need a TorchScript file");
+    throw refuse("classifies images, but the data are other tensors, which need a model file");
   }
   return {.channels = inputs.size(1),
           .height = inputs.size(2),

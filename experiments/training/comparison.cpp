@@ -42,7 +42,7 @@ int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
     options.threads = threads;
     options.alone = true;
     const BenchmarkOptions once{.turns = 1, .seconds_a_turn = 0, .fewest_steps = steps};
-    return benchmark_cuts(*model.net, sample, job.plan, options, {job.plan.balance}, once)
+    return benchmark_cuts(model.model(), sample, job.plan, options, {job.plan.balance}, once)
         .front()
         .step_seconds();
   };

@@ -1,6 +1,7 @@
 #include "experiments/training/network.h"
 
 #include <millrace/error.h>
+#include <millrace/exported.h>
 #include <millrace/script.h>
 
 #include <ATen/CPUGeneratorImpl.h>
@@ -17,11 +18,14 @@
 
 #include <algorithm>
 #include <filesystem>
+#include <fstream>
 #include <mutex>
+#include <set>
 #include <unordered_set>
 #include <utility>
 
 #include "experiments/data/formats/image_dataset.h"
+#include "runtime/model/layers.h"
 
 namespace millrace::experiments {
 namespace {
@@ -61,47 +65,60 @@ Loss loss_for_timing(LossKind kind, std::int64_t classes) {
   return {loss, count_rows};
 }
 
+bool matches(const std::string& glob, const std::string& name) {
+  return ::fnmatch(glob.c_str(), name.c_str(), 0) == 0 ||
+         ::fnmatch((glob + ".*").c_str(), name.c_str(), 0) == 0;
+}
+
 /// Turns off `requires_grad` for each parameter whose dotted name, or whose module's name, matches
-/// one of the globs. A batch norm with no trainable parameter left also keeps its statistics.
-void freeze(torch::nn::Module& net, const std::vector<std::string>& globs) {
-  if (globs.empty()) {
-    return;
+/// one of the globs. Returns the names of the batch norms that this leaves nothing to train in.
+std::set<std::string> freeze(const std::vector<Layer>& layers,
+                             const std::vector<std::string>& globs) {
+  std::vector<NamedTensor> parameters;
+  for (const Layer& layer : layers) {
+    std::ranges::copy(layer.parameters, std::back_inserter(parameters));
   }
-  const auto parameters = net.named_parameters();
+  const auto is_trainable = [](const NamedTensor& each) { return each.tensor.requires_grad(); };
+  constexpr std::string_view kStatistic = ".running_mean";
+  std::set<std::string> norms;
   for (const std::string& glob : globs) {
     bool has_matched = false;
-    const auto matches = [&](const std::string& name) {
-      const bool does = ::fnmatch(glob.c_str(), name.c_str(), 0) == 0 ||
-                        ::fnmatch((glob + ".*").c_str(), name.c_str(), 0) == 0;
-      has_matched = has_matched || does;
-      return does;
-    };
-    for (const auto& parameter : parameters) {
-      if (matches(parameter.key())) {
-        parameter->set_requires_grad(false);
+    for (const auto& [name, parameter] : parameters) {
+      if (matches(glob, name)) {
+        parameter.set_requires_grad(false);
+        has_matched = true;
       }
     }
-    for (const auto& module : net.named_modules({}, /*include_self=*/false)) {
-      const auto own = module.value()->parameters(/*recurse=*/false);
-      const auto is_chosen = [&](const auto& each) { return matches(module.key() + "." + each); };
-      const auto names = module.value()->named_parameters(/*recurse=*/false).keys();
-      if (module.value()->named_buffers(/*recurse=*/false).contains("running_mean") &&
-          std::ranges::none_of(own, &at::Tensor::requires_grad) &&
-          (is_chosen("running_mean") || std::ranges::any_of(names, is_chosen))) {
-        module.value()->eval();
+    for_each_tensor(layers, [&](const NamedTensor& statistic) {
+      if (!statistic.name.ends_with(kStatistic)) {
+        return;
       }
-    }
+      const std::string norm = statistic.name.substr(0, statistic.name.size() - kStatistic.size());
+      bool is_chosen = matches(glob, statistic.name);
+      bool trains = false;
+      for (const NamedTensor& parameter : parameters) {
+        if (parameter.name.substr(0, parameter.name.rfind('.')) == norm) {
+          is_chosen = is_chosen || matches(glob, parameter.name);
+          trains = trains || is_trainable(parameter);
+        }
+      }
+      if (is_chosen && !trains) {
+        norms.insert(norm);
+        has_matched = true;
+      }
+    });
     if (!has_matched) {
       throw InvalidArgument(fmt::format(
           "--freeze {} matches none of the model's parameters{}", glob,
-          parameters.is_empty() ? ""
-                                : fmt::format(", which are named from '{}' to '{}'",
-                                              parameters.front().key(), parameters.back().key())));
+          parameters.empty() ? ""
+                             : fmt::format(", which are named from '{}' to '{}'",
+                                           parameters.front().name, parameters.back().name)));
     }
   }
-  if (std::ranges::none_of(parameters.values(), &at::Tensor::requires_grad)) {
+  if (!globs.empty() && std::ranges::none_of(parameters, is_trainable)) {
     throw InvalidArgument("--freeze leaves no parameter to train");
   }
+  return norms;
 }
 
 void seed_weights(std::uint64_t seed) {
@@ -127,10 +144,44 @@ ScriptModel build(const std::string& name, const models::Shape& shape) {
   }
   if (!names_a_file(name)) {
     throw InvalidArgument(
-        fmt::format("--model cannot be '{}'; give a TorchScript file or one of {}", name,
-                    fmt::join(models::names(), ", ")));
+        fmt::format("--model cannot be '{}'; give an exported or a TorchScript file, or one of {}",
+                    name, fmt::join(models::names(), ", ")));
   }
   return load_script(name);
+}
+
+Network from_modules(const NetworkSpec& spec) {
+  auto [net, warnings] = build(spec.name, spec.shape);
+  Network network{.layers = Model(net).layers(), .warnings = std::move(warnings)};
+  const std::set<std::string> norms = freeze(network.layers, spec.frozen);
+  for (const auto& module : net->named_modules({}, /*include_self=*/false)) {
+    if (norms.contains(module.key())) {
+      module.value()->eval();
+    }
+  }
+  return network;
+}
+
+Network from_graph(const NetworkSpec& spec) {
+  Network network{.layers = load_model(spec.name).layers()};
+  const std::set<std::string> norms = freeze(network.layers, spec.frozen);
+  for (const Layer& layer : network.layers) {
+    for (const auto& [name, buffer] : layer.buffers) {
+      if (norms.contains(name.substr(0, name.rfind('.')))) {
+        layer.modes.front()->train(false);
+      }
+    }
+    for (const auto& [name, parameter] : layer.parameters) {
+      // The graph's own casts and constants are of the dtype that it was exported in.
+      if (parameter.scalar_type() != spec.dtype.value_or(parameter.scalar_type())) {
+        throw InvalidArgument(
+            fmt::format("{} has {} weights, but --dtype is {}; export the model in that dtype",
+                        spec.name, c10::getDtypeNames(parameter.scalar_type()).first,
+                        c10::getDtypeNames(*spec.dtype).first));
+      }
+    }
+  }
+  return network;
 }
 
 }  // namespace
@@ -177,33 +228,38 @@ bool is_built_in(const std::string& model) {
   return std::ranges::count(models::names(), model) > 0;
 }
 
+bool is_exported(const std::string& model) {
+  // A safetensors file starts with 8 bytes of length and a JSON object.
+  constexpr int kLengthBytes = 8;
+  std::error_code ignored;
+  return !is_built_in(model) &&
+         (model.ends_with(".millrace") ||
+          (std::filesystem::is_regular_file(model, ignored) &&
+           std::ifstream(model, std::ios::binary).seekg(kLengthBytes).get() == '{'));
+}
+
 Network make_network(const NetworkSpec& spec, std::uint64_t seed) {
   seed_weights(seed);
-  auto [net, warnings] = build(spec.name, spec.shape);
-  Network model{.net = std::make_shared<const torch::nn::Sequential>(net),
-                .layers = Model(net).layers(),
-                .warnings = std::move(warnings),
-                .spec = spec};
-
-  freeze(*net, spec.frozen);
+  const bool is_graph = is_exported(spec.name);
+  Network network = is_graph ? from_graph(spec) : from_modules(spec);
+  network.spec = spec;
   std::unordered_set<const void*> counted;  // A tied parameter has several names.
-  for (const auto& parameter : net->named_parameters()) {
-    model.state.emplace(parameter.key(), parameter.value());
-    if (counted.insert(parameter->unsafeGetTensorImpl()).second) {
-      model.parameter_count += parameter->numel();
-      model.frozen_count += parameter->requires_grad() ? 0 : parameter->numel();
+  for (const Layer& layer : network.layers) {
+    for (const auto& [name, parameter] : layer.parameters) {
+      if (counted.insert(parameter.unsafeGetTensorImpl()).second) {
+        network.parameter_count += parameter.numel();
+        network.frozen_count += parameter.requires_grad() ? 0 : parameter.numel();
+      }
     }
   }
-  for (const auto& buffer : net->named_buffers()) {
-    model.state.emplace(buffer.key(), buffer.value());
-  }
-  // Module::to would also convert integer buffers, such as batch norm's counter.
-  for (const auto& [key, tensor] : model.state) {
-    if (tensor.is_floating_point() && tensor.scalar_type() != spec.dtype) {
-      tensor.set_data(tensor.detach().to(spec.dtype));
+  for_each_tensor(network.layers, [&](const NamedTensor& named) {
+    const auto& [name, tensor] = named;
+    network.state.emplace(name, tensor);
+    if (!is_graph && spec.dtype && tensor.is_floating_point()) {
+      tensor.set_data(tensor.detach().to(*spec.dtype));
     }
-  }
-  return model;
+  });
+  return network;
 }
 
 }  // namespace millrace::experiments

@@ -8,6 +8,7 @@
 #include <cstdint>
 #include <map>
 #include <memory>
+#include <optional>
 #include <string>
 #include <vector>
 
@@ -45,19 +46,17 @@ using NamedTensors = std::map<std::string, at::Tensor>;
 
 /// What another process needs to build the same network, except for its weights.
 struct NetworkSpec {
-  /// The name of a built-in model, or the path of a TorchScript file.
+  /// The name of a built-in model, or the path of a file.
   std::string name{};
   models::Shape shape{};
-  at::ScalarType dtype = at::kFloat;
+  /// Empty leaves the weights as they are.
+  std::optional<at::ScalarType> dtype{};
   LossSpec loss{};
   /// The patterns of `--freeze`.
   std::vector<std::string> frozen{};
 };
 
-/// A built network. It is held by pointer, so that its users need not compile libtorch's module
-/// headers.
 struct Network {
-  std::shared_ptr<const torch::nn::Sequential> net{};
   std::vector<Layer> layers{};
   /// The network's parameters and buffers, not copies, named as in `state_dict()`.
   NamedTensors state{};
@@ -66,6 +65,7 @@ struct Network {
   std::vector<std::string> warnings{};
   NetworkSpec spec{};
 
+  [[nodiscard]] Model model() const { return Model(layers); }
   [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
   [[nodiscard]] Metric metric() const { return make_metric(spec.loss); }
 };
@@ -74,6 +74,8 @@ struct Network {
 void configure_libtorch(const Config& config);
 
 bool is_built_in(const std::string& model);
+/// Whether it names a file of `millrace.export`, and not a TorchScript file.
+bool is_exported(const std::string& model);
 
 /// Builds a built-in model, with weights drawn from `seed`, or loads the file. Throws
 /// InvalidArgument.

@@ -48,9 +48,9 @@ void join(const Join& command, const Network& model, Config config) {
   options = command.options.applied_to(options);
   try {
     if (command.plan) {
-      Pipeline(*model.net, *command.plan, options).follow();
+      Pipeline(model.model(), *command.plan, options).follow();
     } else {
-      balance(*model.net, {}, options);
+      balance(model.model(), {}, options);
     }
   } catch (const RankLost&) {
     throw;
@@ -67,13 +67,13 @@ void announce_planning(const Config& config, const Network& model, const Options
 Plan balance_on_all_ranks(const Config& config, const Network& model, const Batch& sample,
                           const Options& options) {
   announce_planning(config, model, options);
-  return balance(*model.net, sample, options);
+  return balance(model.model(), sample, options);
 }
 
 Pipeline pipeline_on_all_ranks(const Config& config, const Network& model, const Plan& plan,
                                const Options& options) {
   announce(config, model, options, plan);
-  return {*model.net, plan, options};
+  return {model.model(), plan, options};
 }
 
 Exit serve_rank_0(const Config& config) {

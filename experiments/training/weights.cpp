@@ -181,7 +181,7 @@ NamedTensors select_weights(const Config& config, Use use, const NamedTensors& f
         "--init {} has no tensor of this model: {}; give the --model that it was saved from", path,
         first_few(match.mismatches)));
   }
-  if (!is_built_in(config.model)) {
+  if (!is_built_in(config.model) && !is_exported(config.model)) {
     add_nonpersistent_buffers(weights, model);
     match = match_weights(weights, model.state);
   }

@@ -30,7 +30,7 @@ Config with_stored_loss(Config config, const Metadata& stored);
 std::optional<std::string> class_mismatch(const Metadata& stored, const Dataset& data);
 
 /// Finds what data the model takes, from the metadata and shapes of `init`, which may be empty, and
-/// from a TorchScript model's first weight. Throws InvalidArgument.
+/// from a model file's first weight. Throws InvalidArgument.
 DataExpectations expectations_of(const Config& config, const TensorFile& init);
 
 /// Picks the tensors to load from the `--init` file, and tells the user what it leaves out. Throws

@@ -69,6 +69,12 @@ class NonFiniteState : public Error {
   using Error::Error;
 };
 
+/// An InterruptScope has ended a wait.
+class Interrupted : public Error {
+ public:
+  using Error::Error;
+};
+
 /// Another process of the job has ended, frozen or been cut off. Nothing across processes works
 /// again.
 class RankLost : public Error {

@@ -5,6 +5,8 @@
 #include <millrace/checkpoint.h>
 #include <millrace/defaults.h>
 #include <millrace/error.h>
+#include <millrace/exported.h>
+#include <millrace/interrupt.h>
 #include <millrace/loss.h>
 #include <millrace/model.h>
 #include <millrace/optimizer.h>

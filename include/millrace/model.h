@@ -15,7 +15,7 @@ class Sequential;
 namespace millrace {
 
 struct NamedTensor {
-  /// Unique in the whole model, as in `state_dict()`: "blocks.0.weight".
+  /// As in `state_dict()`: "blocks.0.weight". No other tensor of the model has this name.
   std::string name;
   at::Tensor tensor;
 };
@@ -39,12 +39,15 @@ struct Layer {
   /// Runs under autograd on its stage's thread. Replicas in one process call it at the same time.
   std::function<Value(const Value&)> forward;
   /// The tensor objects that `forward` uses, not copies: a pipeline moves and updates them in
-  /// place. To tie a weight, list the same tensor in several layers, under a name in each.
+  /// place. To tie a weight, list the same tensor in several layers, under any of its names.
   std::vector<NamedTensor> parameters{};
   /// State that `forward` keeps and that has no gradient, such as running statistics.
   std::vector<NamedTensor> buffers{};
   /// The switches that `forward` reads. One that also sets others comes before them.
   std::vector<std::shared_ptr<TrainingMode>> modes{};
+  /// Throws InvalidArgument for an input that `forward` cannot take. For the first layer, `push`
+  /// calls it on each micro-batch, and so refuses the batch without harm to the pipeline.
+  std::function<void(const Value& input, bool trains)> check_input{};
 };
 
 namespace detail {

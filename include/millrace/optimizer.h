@@ -78,6 +78,8 @@ const char* name_of(const Optimizer& optimizer);
 struct ParameterOptions {
   double lr_scale = 1;
   std::optional<double> weight_decay{};
+  /// Its place in the list that `Pipeline::set_groups` takes.
+  int group = 0;
 };
 
 }  // namespace millrace

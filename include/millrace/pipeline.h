@@ -129,6 +129,11 @@ class Pipeline {
 
   /// Replaces the optimizer's rate for later pushes. `Options::lr_schedule` still scales it.
   void set_lr(double lr);
+  /// Gives each `ParameterOptions::group` its own settings for later pushes, in place of those in
+  /// the Options. All must be of the pipeline's kind of optimizer, which may be no CustomOptimizer.
+  /// `Options::lr_schedule` still scales the rates. From then on, `set_lr` is refused, and the
+  /// update is not replayed from a CUDA graph. A checkpoint does not hold these settings.
+  void set_groups(const std::vector<Optimizer>& groups);
 
   /// For the ranks other than 0: takes part in whatever rank 0 calls, until it destroys its
   /// pipeline. On rank 0 it throws InvalidArgument.

@@ -5,6 +5,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <atomic>
 #include <future>
 #include <unordered_set>
 
@@ -12,6 +13,7 @@
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
 #include "runtime/stage/updater.h"
+#include "runtime/util/interrupt.h"
 #include "runtime/util/tensors.h"
 
 namespace millrace {
@@ -81,6 +83,7 @@ void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {
 
   Packed boundary = copied_to(sample.input, memory, channels_last);
   for (int layer = 0; layer < std::ssize(layers); ++layer) {
+    throw_if_interrupted();
     if (options.on_planning) {
       options.on_planning(fmt::format("layer {} of {}", layer + 1, layers.size()));
     }
@@ -116,12 +119,19 @@ Scored DryRun::scored() const {
 void run_as_a_stage(Backend& backend, at::Device device, int threads,
                     c10::function_ref<void(Stream&)> work) {
   const std::unique_ptr<Stream> stream = backend.new_stream(device, Backend::Purpose::compute);
+  std::atomic<bool> is_interrupted = false;
   std::packaged_task task([&] {
+    const InterruptScope scope([&] { return is_interrupted.load(); });
     stream->run([&] { work(*stream); });
     stream->synchronize();
   });
-  start_compute_thread(threads, std::ref(task)).join();
-  task.get_future().get();
+  std::future<void> done = task.get_future();
+  const std::jthread thread = start_compute_thread(threads, std::ref(task));
+  while (done.wait_for(kInterruptInterval) != std::future_status::ready) {
+    is_interrupted = InterruptScope::is_requested();
+  }
+  throw_if_interrupted();
+  done.get();
 }
 
 ScratchState::ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last) {

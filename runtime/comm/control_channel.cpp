@@ -1,5 +1,7 @@
 #include "runtime/comm/control_channel.h"
 
+#include "runtime/util/interrupt.h"
+
 namespace millrace {
 namespace {
 
@@ -68,7 +70,14 @@ bool ControlChannel::is_closed() const {
 ControlChannel::Received ControlChannel::next_from(int rank) {
   std::unique_lock lock(mutex_);
   std::deque<Received>& queue = received_[rank];
-  changed_.wait(lock, [&] { return !queue.empty() || failure_ || is_closed_; });
+  try {
+    wait_interruptibly(changed_, lock, [&] { return !queue.empty() || failure_ || is_closed_; });
+  } catch (const Interrupted&) {
+    // The message would be taken for the answer to a later call.
+    take_failure(
+        std::make_exception_ptr(Error(world_.name_of(world_.rank()) + " was interrupted")));
+    throw;
+  }
   if (queue.empty() && failure_) {
     std::rethrow_exception(failure_);
   }

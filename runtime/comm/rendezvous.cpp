@@ -14,6 +14,7 @@
 
 #include "runtime/comm/launch.h"
 #include "runtime/util/errors.h"
+#include "runtime/util/interrupt.h"
 
 namespace millrace {
 namespace {
@@ -41,6 +42,7 @@ std::string absent_key(const std::string& attempt) {
 
 /// Sleeps a moment, unless the time is up.
 bool may_retry(Deadline deadline) {
+  throw_if_interrupted();
   std::this_thread::sleep_for(std::chrono::milliseconds(5));
   return std::chrono::steady_clock::now() < deadline;
 }
@@ -69,7 +71,11 @@ Rendezvous::Rendezvous(const Launch& launch, std::chrono::milliseconds timeout)
       address = listener.address;
       options.masterListenFd = listener.socket;
     } catch (const std::system_error& error) {
-      throw cannot_serve(error.code().message());
+      // torch.distributed may serve a store there already, and then that one is shared.
+      options.multiTenant = error.code() == std::errc::address_in_use;
+      if (!options.multiTenant) {
+        throw cannot_serve(error.code().message());
+      }
     }
   }
   try {

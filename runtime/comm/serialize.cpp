@@ -7,7 +7,36 @@ namespace {
 
 enum class Kind : std::uint8_t { stage, stage_memory, loss, rank, state, memory, argument, other };
 
+template <class Settings>
+auto numbers_of(Settings& settings) {
+  if constexpr (requires { settings.beta1; }) {
+    return std::tie(settings.lr, settings.weight_decay, settings.beta1, settings.beta2,
+                    settings.eps);
+  } else if constexpr (requires { settings.rho; }) {
+    return std::tie(settings.lr, settings.weight_decay, settings.rho, settings.eps);
+  } else if constexpr (requires { settings.momentum; }) {
+    return std::tie(settings.lr, settings.weight_decay, settings.momentum, settings.nesterov);
+  } else {
+    return std::tie(settings.lr, settings.weight_decay);
+  }
+}
+
 }  // namespace
+
+Json write_optimizer(const Optimizer& optimizer) {
+  const auto numbers = [](const auto& settings) { return Json(numbers_of(settings)); };
+  return Json::array({optimizer.index(), std::visit(numbers, optimizer)});
+}
+
+Optimizer read_optimizer(const Json& json) {
+  const std::array<Optimizer, std::variant_size_v<Optimizer>> kinds{Adam(), AdamW(), SGD(),
+                                                                    CustomOptimizer(), Adadelta()};
+  Optimizer optimizer = kinds.at(json.at(0));
+  std::size_t next = 0;
+  const auto read_each = [&](auto&... number) { (json.at(1).at(next++).get_to(number), ...); };
+  std::visit([&](auto& settings) { std::apply(read_each, numbers_of(settings)); }, optimizer);
+  return optimizer;
+}
 
 Json write_exception(const std::exception_ptr& exception) {
   if (!exception) {

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <millrace/optimizer.h>
 #include <millrace/pipeline.h>
 
 #include <exception>
@@ -36,6 +37,10 @@ concept Struct = requires(T value) { fields_of(value); };
 template <class T>
 concept Map = !std::is_same_v<T, Json> && requires { typename T::mapped_type; };
 
+/// Not for a CustomOptimizer.
+Json write_optimizer(const Optimizer& optimizer);
+Optimizer read_optimizer(const Json& json);
+
 /// An exception arrives as the same class of Error, or as a plain Error if it was none.
 Json write_exception(const std::exception_ptr& exception);
 std::exception_ptr read_exception(const Json& json);
@@ -54,6 +59,8 @@ Json write(const T& value, std::vector<at::Tensor>& tensors) {
     json = write_exception(value);
   } else if constexpr (std::is_same_v<T, Plan>) {
     json = to_json(value);
+  } else if constexpr (std::is_same_v<T, Optimizer>) {
+    json = write_optimizer(value);
   } else if constexpr (Struct<T>) {
     std::apply([&](const auto&... field) { (json.push_back(write(field, tensors)), ...); },
                fields_of(const_cast<T&>(value)));
@@ -82,6 +89,8 @@ T read(const Json& json, const std::vector<at::Tensor>& tensors) {
     value = read_exception(json);
   } else if constexpr (std::is_same_v<T, Plan>) {
     value = plan_from_json(json.get<std::string>());
+  } else if constexpr (std::is_same_v<T, Optimizer>) {
+    value = read_optimizer(json);
   } else if constexpr (Struct<T>) {
     std::size_t next = 0;
     std::apply([&]<class... Field>(

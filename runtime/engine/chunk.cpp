@@ -88,7 +88,8 @@ std::vector<int> Chunk::trainable() const {
 void Chunk::begin(const Job& job) {
   if (job.updates()) {
     const History& history = job.step_program->replica_programs.front().history;
-    optimizer_.expect_update(job.batch, job.step, job.lr, history.first_microbatches());
+    optimizer_.expect_update(job.batch, {job.step, job.lr, job.groups},
+                             history.first_microbatches());
   }
 }
 

@@ -10,6 +10,7 @@
 #include <cmath>
 
 #include "runtime/engine/microbatch.h"
+#include "runtime/stage/optimizer_settings.h"
 
 namespace millrace {
 namespace {
@@ -32,6 +33,16 @@ std::set<std::string> non_finite_buffers(std::span<const Layer> layers) {
   return names;
 }
 
+int count_groups(const Options& options, std::span<const Layer> layers) {
+  int count = 1;
+  for (const Layer& layer : options.parameter_options ? layers : layers.first(0)) {
+    for (const auto& [name, parameter] : layer.parameters) {
+      count = std::max(count, options.parameter_options(name, parameter).group + 1);
+    }
+  }
+  return count;
+}
+
 bool has_buffers(std::span<const Layer> layers) {
   return std::ranges::any_of(layers, [](const Layer& layer) { return !layer.buffers.empty(); });
 }
@@ -50,13 +61,14 @@ std::string kind_of(const at::Tensor& tensor) {
                      fmt::join(tensor.sizes(), ", "));
 }
 
-void require_same_tensors(std::span<const Layer> layers, TensorMap saved) {
+void require_same_tensors(std::span<const Layer> layers, const TensorMap& saved) {
+  TensorMap unknown = saved;
   const auto require = [&](const NamedTensor& own, bool may_grow) {
-    const auto found = saved.extract(own.name);
-    if (!found) {
+    if (!saved.contains(own.name)) {
       throw InvalidArgument(fmt::format("it lacks the model's '{}'", own.name));
     }
-    const at::Tensor& theirs = found.mapped();
+    unknown.erase(own.name);
+    const at::Tensor& theirs = saved.at(own.name);
     if (theirs.scalar_type() != own.tensor.scalar_type() ||
         (!may_grow && theirs.sizes() != own.tensor.sizes())) {
       throw InvalidArgument(fmt::format("its '{}' is {}, but the model's is {}", own.name,
@@ -71,8 +83,8 @@ void require_same_tensors(std::span<const Layer> layers, TensorMap saved) {
       require(buffer, /*may_grow=*/true);
     }
   }
-  if (!saved.empty()) {
-    throw InvalidArgument(fmt::format("the model lacks its '{}'", saved.begin()->first));
+  if (!unknown.empty()) {
+    throw InvalidArgument(fmt::format("the model lacks its '{}'", unknown.begin()->first));
   }
 }
 
@@ -164,15 +176,19 @@ void Engine::drain_locked() {
   if (!workers_.has_model()) {
     return;
   }
-  const auto job = std::make_shared<Job>();
-  job->kind = Job::Kind::drain;
-  job->call.kind = Call::Kind::drain;
-  job->first_batch = first_batch_.value_or(0);
-  job->step_program = workers_.step_program_for(job->call);
-  first_batch_.reset();
-  unlabelled_.clear();
-  submit(job, {});
+  if (!is_draining_) {
+    const auto job = std::make_shared<Job>();
+    job->kind = Job::Kind::drain;
+    job->call.kind = Call::Kind::drain;
+    job->first_batch = first_batch_.value_or(0);
+    job->step_program = workers_.step_program_for(job->call);
+    submit(job, {});
+    first_batch_.reset();
+    unlabelled_.clear();
+    is_draining_ = true;
+  }
   give_model_back();
+  is_draining_ = false;
   buffers_differ_ = false;
   if (client_) {
     TensorMap weights = client_->copy_weights();
@@ -198,12 +214,21 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
   if (buffers_differ_ && spec_.schedule->exact) {
     drain_locked();
   }
+  if (is_draining_) {
+    drain_locked();
+  }
+  if (is_evaluating_) {
+    tracker_.wait_until_idle();
+    tracker_.take_evaluations();
+  }
+  is_evaluating_ = true;
   const bool had_net = workers_.has_model();
   const auto finish = [&] {
     tracker_.wait_until_idle();
     if (workers_.has_model() && !had_net) {
       give_model_back();
     }
+    is_evaluating_ = false;
     return tracker_.take_evaluations();
   };
   try {
@@ -243,7 +268,31 @@ void Engine::set_lr(double lr) {
   const std::lock_guard turn(turn_);
   tracker_.throw_if_failed();
   require_rate(lr, "the learning rate");
+  if (!groups_.empty()) {
+    throw InvalidArgument("the groups have rates of their own; change those with set_groups");
+  }
   lr_ = lr;
+}
+
+void Engine::set_groups(const std::vector<Optimizer>& groups) {
+  const std::lock_guard turn(turn_);
+  tracker_.throw_if_failed();
+  const Optimizer& own = spec_.options.optimizer;
+  for (const Optimizer& group : groups) {
+    if (group.index() != own.index() || std::holds_alternative<CustomOptimizer>(group)) {
+      throw InvalidArgument(fmt::format("a pipeline with the optimizer {} takes no group of {}",
+                                        name_of(own), name_of(group)));
+    }
+    validate(group);
+  }
+  if (groups_.empty()) {
+    group_count_ = count_groups(spec_.options, spec_.layers);
+  }
+  if (std::ssize(groups) < group_count_) {
+    throw InvalidArgument(fmt::format("the parameters are in {} group(s), but {} were given",
+                                      group_count_, groups.size()));
+  }
+  groups_ = groups;
 }
 
 Stats Engine::stats() {
@@ -280,6 +329,11 @@ Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
                                ? spec_.microbatches_for(size_to_split(batch))
                                : microbatches_to_infer(options, placement.replicas);
   Prepared prepared{split_batch(batch, kind == Job::Kind::unlabelled ? 1 : microbatches)};
+  if (const auto& check = spec_.layers.front().check_input) {
+    for (const Batch& microbatch : prepared.microbatches) {
+      check(microbatch.input, kind == Job::Kind::train || kind == Job::Kind::unlabelled);
+    }
+  }
   prepared.shares = loss_shares(prepared.microbatches, options.loss);
   prepared.has_loss = has_loss(batch);
   return prepared;
@@ -290,7 +344,8 @@ void Engine::set_step(Job& job) const {
   job.step = tracker_.stats().steps;
   const double factor = options.lr_schedule ? options.lr_schedule(job.step) : 1;
   require_rate(factor, "the factor from lr_schedule");
-  job.lr = lr_ * factor;
+  job.lr = (groups_.empty() ? lr_ : 1) * factor;
+  job.groups = groups_;
 }
 
 std::int64_t Engine::submit_push(const Batch& batch) {
@@ -320,6 +375,9 @@ std::int64_t Engine::submit_push(const Batch& batch) {
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
   const Placement& placement = spec_.placement;
   const Options& options = spec_.options;
+  if (is_draining_) {
+    drain_locked();
+  }
   const bool trains = job->call.kind != Call::Kind::infer;
   job->seed = seed_;
   job->has_loss = batch.has_loss;

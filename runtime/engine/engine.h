@@ -30,6 +30,7 @@ class Engine {
             const std::map<std::string, std::string>& metadata = {});
   Checkpoint load(const std::filesystem::path& folder);
   void set_lr(double lr);
+  void set_groups(const std::vector<Optimizer>& groups);
   Stats stats();
   /// Throws InvalidArgument unless the options ask for a trace.
   const Trace& trace();
@@ -87,6 +88,8 @@ class Engine {
   /// Lets one call in at a time, and guards all below.
   std::mutex turn_;
   double lr_;
+  std::vector<Optimizer> groups_;
+  int group_count_ = 1;
   std::uint64_t seed_;
   std::int64_t jobs_ = 0;
   /// `Job::first_batch` of the first training job since the last drain, if there has been one.
@@ -99,6 +102,9 @@ class Engine {
   bool buffers_differ_ = false;
   /// Whether a capture job has run since the model was taken.
   bool has_captured_ = false;
+  // These stay set if the call is interrupted, so that a later one finishes it.
+  bool is_draining_ = false;
+  bool is_evaluating_ = false;
 };
 
 }  // namespace millrace

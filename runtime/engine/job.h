@@ -1,5 +1,7 @@
 #pragma once
 
+#include <millrace/optimizer.h>
+
 #include <atomic>
 #include <cstdint>
 #include <memory>
@@ -39,7 +41,9 @@ struct JobInfo {
   std::int64_t step = 0;
   /// Added to an action's batch, this gives the number that a trace shows.
   std::int64_t first_batch = 0;
+  /// With groups, the factor on their rates.
   double lr = 0;
+  std::vector<Optimizer> groups{};
   bool has_loss = false;
   bool wants_result = false;
   bool wants_outputs = false;
@@ -55,7 +59,7 @@ struct JobInfo {
   friend auto fields_of(JobInfo& job) {
     auto& [call_kind, microbatches, first_replica_only, labelled] = job.call;
     return std::tie(job.kind, call_kind, microbatches, first_replica_only, labelled, job.batch,
-                    job.serial, job.index, job.seed, job.step, job.first_batch, job.lr,
+                    job.serial, job.index, job.seed, job.step, job.first_batch, job.lr, job.groups,
                     job.has_loss, job.wants_result, job.wants_outputs, job.shares);
   }
 };

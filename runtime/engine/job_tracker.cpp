@@ -3,6 +3,8 @@
 #include <algorithm>
 #include <utility>
 
+#include "runtime/util/interrupt.h"
+
 namespace millrace {
 
 void JobTracker::throw_if_failed() const {
@@ -28,7 +30,7 @@ void JobTracker::wait_until_idle() { wait_until_at_most(0); }
 
 void JobTracker::wait_until_at_most(int jobs) {
   std::unique_lock lock(mutex_);
-  job_finished_.wait(lock, [&] { return failure_ || in_flight_ <= jobs; });
+  wait_interruptibly(job_finished_, lock, [&] { return failure_ || in_flight_ <= jobs; });
   if (failure_) {
     std::rethrow_exception(failure_);
   }
@@ -39,7 +41,7 @@ void JobTracker::begin(const Job& job) {
   ++in_flight_;
   if (job.updates()) {
     ++stats_.steps;
-    stats_.lr = job.lr;
+    stats_.lr = job.lr * (job.groups.empty() ? 1 : learning_rate(job.groups.front()));
   }
   if (job.kind == Job::Kind::train || job.kind == Job::Kind::predict ||
       job.kind == Job::Kind::unlabelled) {
@@ -48,12 +50,10 @@ void JobTracker::begin(const Job& job) {
 }
 
 std::optional<Result> JobTracker::pop(std::chrono::nanoseconds timeout) {
-  // `nanoseconds::max()` means "for ever", but would overflow as a deadline.
-  constexpr std::chrono::nanoseconds kLongest = std::chrono::years(100);
   std::unique_lock lock(mutex_);
   if (timeout.count() > 0) {
-    result_ready_.wait_for(lock, std::min(timeout, kLongest),
-                           [this] { return failure_ || !results_.empty(); });
+    wait_interruptibly(
+        result_ready_, lock, [this] { return failure_ || !results_.empty(); }, timeout);
   }
   if (!results_.empty()) {
     Result result = std::move(results_.front());

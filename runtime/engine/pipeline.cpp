@@ -116,6 +116,11 @@ void Pipeline::set_lr(double lr) {
   on_all_ranks(engine_.get(), server_.get(), "set_lr", [&](ReturnValue&) { engine_->set_lr(lr); });
 }
 
+void Pipeline::set_groups(const std::vector<Optimizer>& groups) {
+  on_all_ranks(engine_.get(), server_.get(), "set_groups",
+               [&](ReturnValue&) { engine_->set_groups(groups); });
+}
+
 void Pipeline::follow() {
   if (!server_) {
     throw InvalidArgument("only another rank than 0 can follow; see millrace::rank()");

@@ -5,7 +5,6 @@
 #include <fmt/format.h>
 
 #include <algorithm>
-#include <set>
 
 namespace millrace {
 
@@ -19,12 +18,12 @@ Model::Model(std::vector<Layer> layers) : layers_(std::move(layers)) {
                                         layer.forward ? "a null mode" : "no forward function"));
     }
   }
-  std::set<std::string_view> names;
+  std::map<std::string_view, at::Tensor> by_name;
   for_each_tensor(layers_, [&](const NamedTensor& named) {
     if (!named.tensor.defined()) {
       throw InvalidArgument(fmt::format("the model's tensor '{}' is undefined", named.name));
     }
-    if (!names.insert(named.name).second) {
+    if (!by_name.emplace(named.name, named.tensor).first->second.is_same(named.tensor)) {
       throw InvalidArgument(fmt::format(
           "the model has two tensors named '{}'; put its layer's name before each", named.name));
     }

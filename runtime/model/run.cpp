@@ -14,6 +14,9 @@ namespace millrace {
 
 Value run_layer(const Layer& layer, const Value& input, const RngKey& key) {
   try {
+    if (layer.check_input && key.layer > 0) {
+      layer.check_input(input, c10::GradMode::is_enabled());
+    }
     const RngScope draws(key);
     return layer.forward(input);
   } catch (...) {
@@ -75,13 +78,13 @@ std::int64_t last_run() { return last; }
 
 namespace autocast = at::autocast;
 
-Autocast::Autocast(c10::DeviceType device, bool enabled)
+Autocast::Autocast(c10::DeviceType device, bool enabled, c10::ScalarType type)
     : device_(device),
       was_enabled_(autocast::is_autocast_enabled(device)),
       was_caching_(autocast::is_autocast_cache_enabled()),
       previous_type_(autocast::get_autocast_dtype(device)) {
   autocast::set_autocast_enabled(device, enabled);
-  autocast::set_autocast_dtype(device, at::kBFloat16);
+  autocast::set_autocast_dtype(device, type);
   // The cache of converted weights does not notice updates.
   autocast::set_autocast_cache_enabled(false);
 }

@@ -16,10 +16,10 @@
 
 namespace millrace {
 
-/// Turns bfloat16 autocast on or off for this thread while it lives.
+/// Turns autocast on or off for this thread while it lives.
 class Autocast {
  public:
-  Autocast(c10::DeviceType device, bool enabled);
+  Autocast(c10::DeviceType device, bool enabled, c10::ScalarType type = c10::kBFloat16);
   ~Autocast();
   Autocast(const Autocast&) = delete;
   Autocast& operator=(const Autocast&) = delete;

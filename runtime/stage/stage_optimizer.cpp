@@ -54,13 +54,13 @@ OnlineRule StageOptimizer::rule() const {
   return spec_.schedule == &kOnline ? spec_.options.online : OnlineRule{.reach = 0, .ramp = 0};
 }
 
-void StageOptimizer::expect_update(std::int64_t batch, std::int64_t step, double lr,
-                                   int microbatches) {
+void StageOptimizer::expect_update(std::int64_t batch, DueUpdate update, int microbatches) {
   const double ramp_steps = static_cast<double>(rule().ramp) *
                             spec_.schedule->delay(spec_.topology, spec_.stage(), microbatches) /
                             microbatches;
-  const auto steps = static_cast<double>(step + 1);
-  due_[batch] = {step, steps < ramp_steps ? lr * steps / ramp_steps : lr};
+  const auto steps = static_cast<double>(update.step + 1);
+  update.lr = steps < ramp_steps ? update.lr * steps / ramp_steps : update.lr;
+  due_[batch] = std::move(update);
   for (int& pending : pending_in_owners_) {
     ++pending;
   }
@@ -110,7 +110,9 @@ void StageOptimizer::take_trial_step() {
     for (std::size_t i = 0; i < predicted.size(); ++i) {
       results[versioned_[i]] = predicted[i];
     }
-    updater_.try_step(state_.data(), gradients, scale, due_.begin()->second.lr, results);
+    const DueUpdate& next = due_.begin()->second;
+    updater_.set_groups(next.groups);
+    updater_.try_step(state_.data(), gradients, scale, next.lr, results);
   });
 }
 
@@ -131,17 +133,19 @@ void StageOptimizer::capture_update(Stream& stream, std::span<const int> paramet
       stream.capture([&] { updater_.step(state_.data(), graph_gradients_, graph_lr_); }, {});
 }
 
-void StageOptimizer::step(const Tensors& gradients, double lr) {
+void StageOptimizer::step(const Tensors& gradients, const DueUpdate& update) {
   const auto is_same = [](const at::Tensor& a, const at::Tensor& b) { return a.is_same(b); };
   const auto owned = [&](const Tensors& all) {
     return std::span(all).first(state_.owned().size());
   };
-  if (update_graph_ && std::ranges::equal(owned(gradients), owned(graph_gradients_), is_same)) {
-    graph_lr_.fill_(lr);
+  if (update_graph_ && update.groups.empty() &&
+      std::ranges::equal(owned(gradients), owned(graph_gradients_), is_same)) {
+    graph_lr_.fill_(update.lr);
     update_graph_->replay();
     ++replayed_updates_;
   } else {
-    updater_.step(state_.data(), gradients, lr);
+    updater_.set_groups(update.groups);
+    updater_.step(state_.data(), gradients, update.lr);
   }
 }
 
@@ -216,9 +220,9 @@ Messages StageOptimizer::pass_norm(const Action& action, const Messages& in) {
 }
 
 Messages StageOptimizer::update(const Action& action) {
-  const double lr = due_.extract(action.work.batch).mapped().lr;
+  const DueUpdate due = std::move(due_.extract(action.work.batch).mapped());
   summed_ = {};
-  stash_.update([&] { step(gradients_.remove_all(), lr); });
+  stash_.update([&] { step(gradients_.remove_all(), due); });
   Messages out;
   for (const MessageId& id : action.out) {
     Tensors weights;

@@ -20,6 +20,13 @@ bool takes_trial_steps(const Options& options);
 /// clipping and the update. It also decides which version of the weights a micro-batch runs on.
 class StageOptimizer {
  public:
+  struct DueUpdate {
+    std::int64_t step = 0;
+    /// With groups, the factor on their rates.
+    double lr = 0;
+    std::vector<Optimizer> groups{};
+  };
+
   StageOptimizer(const ChunkSpec& spec, const ChunkState& state);
 
   /// Starts from the weights as they are now, with no update pending.
@@ -33,7 +40,7 @@ class StageOptimizer {
 
   /// Announces a batch's update, before its passes. `microbatches` is the count that the schedule's
   /// delays go by.
-  void expect_update(std::int64_t batch, std::int64_t step, double lr, int microbatches);
+  void expect_update(std::int64_t batch, DueUpdate update, int microbatches);
 
   /// The weights for a micro-batch of that batch that starts now.
   WeightStash::Version version_for(std::int64_t batch);
@@ -66,13 +73,8 @@ class StageOptimizer {
   void adopt_tied(const Action& action, const Messages& in);
 
  private:
-  struct DueUpdate {
-    std::int64_t step;
-    double lr;
-  };
-
   [[nodiscard]] OnlineRule rule() const;
-  void step(const Tensors& gradients, double lr);
+  void step(const Tensors& gradients, const DueUpdate& update);
   /// Predicts the next update from the part of its gradient that has been summed.
   void take_trial_step();
   /// The indices of the tied weights that a message is about.

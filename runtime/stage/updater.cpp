@@ -75,17 +75,27 @@ Updater::Updater(const Options& options, std::span<const NamedTensor> parameters
     const ParameterOptions own =
         options.parameter_options ? options.parameter_options(name, tensor) : ParameterOptions{};
     const Group wanted{tensor.scalar_type(), own.lr_scale,
-                       own.weight_decay.value_or(weight_decay(optimizer_))};
+                       own.weight_decay.value_or(weight_decay(optimizer_)), own.group, optimizer_};
+    require_not_negative(fmt::format("group of '{}'", name), wanted.number);
     require_not_negative(fmt::format("lr_scale of '{}'", name), wanted.lr_scale);
     require_not_negative(fmt::format("weight decay of '{}'", name), wanted.weight_decay);
 
     const auto fits = std::ranges::find_if(groups_, [&](const Group& group) {
       return group.type == wanted.type && group.lr_scale == wanted.lr_scale &&
-             group.weight_decay == wanted.weight_decay;
+             group.weight_decay == wanted.weight_decay && group.number == wanted.number;
     });
     (fits != groups_.end() ? *fits : groups_.emplace_back(wanted))
         .members.push_back(states_.size());
     states_.push_back({name});
+  }
+}
+
+void Updater::set_groups(std::span<const Optimizer> settings) {
+  for (std::size_t i = 0; !settings.empty() && i < groups_.size(); ++i) {
+    Group& group = groups_[i];
+    group.settings = settings[group.number];
+    group.lr_scale = learning_rate(group.settings);
+    group.weight_decay = weight_decay(group.settings);
   }
 }
 
@@ -211,7 +221,7 @@ void Updater::step(std::span<const at::Tensor> weights, std::span<const at::Tens
   for_each_group(weights, gradients, [&](Group& group, Due& due) {
     std::visit(
         [&](const auto& settings) { this->apply(settings, group, due, lr * group.lr_scale); },
-        optimizer_);
+        group.settings);
   });
 }
 
@@ -250,7 +260,7 @@ void Updater::try_step(std::span<const at::Tensor> weights, std::span<const at::
       Group apart{.type = group.type, .weight_decay = group.weight_decay, .counts = group.counts};
       std::visit(
           [&](const auto& settings) { this->apply(settings, apart, part, lr * group.lr_scale); },
-          optimizer_);
+          group.settings);
     }
   }
 }

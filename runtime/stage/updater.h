@@ -23,6 +23,9 @@ class Updater {
  public:
   Updater(const Options& options, std::span<const NamedTensor> parameters);
 
+  /// See `Pipeline::set_groups`. The rate of a step is then a factor on theirs. Without any
+  /// groups, nothing changes.
+  void set_groups(std::span<const Optimizer> settings);
   /// Both lists go by the parameters. One whose gradient is undefined is left alone altogether.
   void step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients, double lr);
   /// Writes to `results` what `step` would make of the weights, with the gradients times `scale`.
@@ -60,6 +63,9 @@ class Updater {
     at::ScalarType type{};
     double lr_scale = 1;
     double weight_decay = 0;
+    /// `ParameterOptions::group`, and the settings that go with it.
+    int number = 0;
+    Optimizer settings{};
     std::vector<std::size_t> members{};
     /// Adam's count of each member's updates, in one tensor so that one operation advances all.
     at::Tensor counts{};

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cstdint>
 #include <limits>
 
@@ -36,17 +37,27 @@ Json JsonFormat::header() const {
 }
 
 Json JsonFormat::parse(std::string_view text) const {
-  // Deeper nesting is damage, and copying it would overflow the stack.
-  const auto limit_depth = [this](int depth, Json::parse_event_t, const Json&) {
-    constexpr int kDeepest = 16;
+  // More is damage. Copying deep nesting would overflow the stack, and the time to parse a list
+  // grows with the square of its length.
+  constexpr int kDeepest = 16;
+  constexpr int kMostItems = 65'536;
+  std::array<int, kDeepest + 2> items{};
+  const auto limit_size = [&](int depth, Json::parse_event_t event, const Json&) {
+    using enum Json::parse_event_t;
     if (depth > kDeepest) {
       throw InvalidArgument(fmt::format("the {} is nested too deeply", name));
+    }
+    if (event == object_start || event == array_start || event == value) {
+      items.at(depth + 1) = 0;
+      if (++items.at(depth) > kMostItems) {
+        throw InvalidArgument(fmt::format("the {} has a list of over {} items", name, kMostItems));
+      }
     }
     return true;
   };
   Json json;
   try {
-    json = Json::parse(text, limit_depth);
+    json = Json::parse(text, limit_size);
   } catch (const Json::exception& error) {
     const std::string_view text_with_id = error.what();
     throw InvalidArgument(fmt::format("the {} is not valid UTF-8 JSON: {}", name,

@@ -116,7 +116,9 @@ def test_a_peer_that_dies_is_quoted(tmp_path, monkeypatch):
 def test_millrace_is_tuned_once_and_keeps_its_plan(tmp_path):
     def comparison(program):
         venue, cache = Venue(program, tmp_path, gpus=0), tuning.TuningCache(tmp_path)
-        return Comparison(venue, cache, peers=(), retune=(), turns=2, seconds=0.01, weighs_memory=True)
+        return Comparison(
+            venue, cache, peers=(), retune=(), turns=2, seconds=0.01, weighs_memory=True
+        )
 
     comparison(FAKE_SPEEDUP).tune(LENET)
     settings = comparison(tmp_path / "absent").tune(LENET)
@@ -129,7 +131,9 @@ def test_millrace_is_tuned_once_and_keeps_its_plan(tmp_path):
 
 def test_processes_run_the_plan_of_the_threads_and_are_judged_against_them(tmp_path):
     venue, cache = Venue(FAKE_SPEEDUP, tmp_path, gpus=0), tuning.TuningCache(tmp_path)
-    comparison = Comparison(venue, cache, peers=(), retune=(), turns=1, seconds=0.01, weighs_memory=False)
+    comparison = Comparison(
+        venue, cache, peers=(), retune=(), turns=1, seconds=0.01, weighs_memory=False
+    )
     workload = WORKLOADS["resnet20-b32"]
     ratios = comparison.run(workload, comparison.tune(workload))["ratios"]
     assert [(each["baseline"], each["median"], each["target"]) for each in ratios] == [
@@ -143,7 +147,9 @@ def test_a_real_peer_is_timed_and_weighed(tmp_path):
     chosen = {"channels_last": True, "threads": 1, "microbatches": 2, "cut": "conv2"}
     cache.save(LENET.name, "pipelining", chosen)
     venue = Venue(FAKE_SPEEDUP, tmp_path, gpus=0)
-    comparison = Comparison(venue, cache, ["pipelining"], (), turns=1, seconds=0.02, weighs_memory=True)
+    comparison = Comparison(
+        venue, cache, ["pipelining"], (), turns=1, seconds=0.02, weighs_memory=True
+    )
 
     outcome = comparison.run(LENET, comparison.tune(LENET))
 

@@ -8,6 +8,6 @@ millrace_unity(datasets_tests)
 if(MILLRACE_SANITIZE MATCHES "fuzzer-no-link")
   millrace_add_binary(fuzz_readers
     SOURCES fixtures.cpp fuzz_readers.cpp
-    DEPENDS millrace_datasets millrace_runtime)
+    DEPENDS millrace_datasets millrace_graph)
   target_link_options(fuzz_readers PRIVATE -fsanitize=fuzzer)
 endif()

@@ -2,8 +2,10 @@
 // A reader must either refuse its input with InvalidArgument or give a consistent result.
 
 #include <millrace/error.h>
+#include <millrace/exported.h>
 #include <millrace/safetensors.h>
 
+#include <ATen/ops/zeros.h>
 #include <fmt/format.h>
 #include <sys/mman.h>
 
@@ -71,6 +73,31 @@ std::string safetensors(const std::string& header, const std::string& data) {
   return static_cast<char>(header.size()) + std::string(7, '\0') + header + data;
 }
 
+/// The text of an exported graph. Loading checks it all, and runs nothing.
+void read_graph(std::string_view text) {
+  const std::map<std::string, at::Tensor> tensors{{"w", at::zeros({2})}, {"c", at::zeros({1})}};
+  for (const Layer& layer : import_graph(text, tensors)) {
+    require(layer.forward && layer.modes.size() == 1);
+  }
+}
+
+std::string small_graph() {
+  const std::string guards = R"({"inputs":1,"tensors":[],"outputs":[],"nodes":[)"
+                             R"({"op":"aten::sym_size.int","args":{"self":{"value":0},"dim":0}},)"
+                             R"({"op":"millrace::le","args":{"a":2,"b":{"value":1}}}]})";
+  const std::string program =
+      R"({"inputs":1,"tensors":["w","c"],"outputs":[5],"nodes":[)"
+      R"({"op":"aten::cat","args":{"tensors":[{"value":1},{"value":2}],"dim":-1},"no_grad":true},)"
+      R"({"op":"aten::pad","args":{"self":{"value":3},"pad":[0,1],"mode":"constant","value":"inf"}},)"
+      R"({"op":"aten::to.dtype","autocast":"off","results":1,)"
+      R"("args":{"self":{"value":4},"dtype":"float64","memory_format":"preserve_format"}}]})";
+  return fmt::format(
+      R"({{"format":"millrace-graph","format_version":1,"inputs":[{{"dtype":"int64","shape":[2]}}],)"
+      R"("training_guards":{0},"evaluation_guards":{0},"layers":[{{"name":"a","buffers":[],)"
+      R"("parameters":[{{"name":"a.w","tensor":"w"}}],"training":{1},"evaluation":{1}}}]}})",
+      guards, program);
+}
+
 struct Reader {
   void (*read)(std::string_view);
   std::vector<std::string> seeds;
@@ -94,6 +121,7 @@ std::map<std::string, Reader> readers() {
        {read_small_image,
         {fixtures::png(fixtures::random_images(1, 3, 4, 0), 0), fixtures::jpeg(9, {1, 2, 3}),
          fixtures::jpeg(9, {1, 2, 3, 4})}}},
+      {"--graph", {read_graph, {small_graph()}}},
       {"--safetensors",
        {read_tensors,
         {safetensors(R"({"a":{"dtype":"BOOL","shape":[2,1],"data_offsets":[0,2]},)"

@@ -48,7 +48,7 @@ def test_no_file_includes_a_higher_folder():
 
 
 def test_the_programs_reach_the_engine_and_the_planner_only_through_the_public_api():
-    includes = includes_in("experiments", "examples")
+    includes = includes_in("experiments", "python", "examples")
     assert includes
     assert not [(file, name) for file, name in includes if name.startswith(BEHIND_THE_PUBLIC_API)]
 

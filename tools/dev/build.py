@@ -23,6 +23,7 @@ def configure(folder: Path, overrides: Mapping[str, str] | None = None) -> None:
         "CMAKE_CXX_FLAGS_RELEASE": "-O2 -DNDEBUG",
         "CMAKE_MAKE_PROGRAM": str(toolchain.ninja()),
         "LIBTORCH_ROOT": str(toolchain.libtorch()),
+        "MILLRACE_BUILD_PYTHON": "ON" if toolchain.can_build_python_package() else "OFF",
         "MILLRACE_FETCH_DIR": str(toolchain.FETCHED),
         "MILLRACE_PYTHON": str(pypi.PYTHON),
         "MILLRACE_WARNINGS_AS_ERRORS": "ON",

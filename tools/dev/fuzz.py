@@ -8,7 +8,7 @@ from . import build, sanitize
 from .shell import ROOT, DevError, say
 
 PROGRAM = "fuzz_readers"
-READERS = ("pickle", "cifar", "idx", "tar", "image", "safetensors")
+READERS = ("pickle", "cifar", "idx", "tar", "image", "safetensors", "graph")
 DEFAULT_FLAGS = ("-max_total_time=30", "-max_len=8192", "-timeout=5", "-malloc_limit_mb=256")
 
 

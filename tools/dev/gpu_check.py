@@ -27,6 +27,7 @@ HOST_LIBRARIES = re.compile(r"lib(c|m|dl|rt|pthread|util|gcc_s|stdc\+\+|cuda)\.s
 
 def run(folder: Path, jobs: int | None, steps: Sequence[str]) -> NoReturn:
     build.build(folder, PROGRAMS, jobs)
+    _export_decoder(folder, jobs, folder / "exported")
     become([bench.python_of_peers(), SCRIPTS / "check.py", folder / "bin", ROOT, *steps])
 
 
@@ -41,6 +42,7 @@ def pack(folder: Path, jobs: int | None, archive: Path) -> None:
         else:
             say("MILLRACE_DATA is not set, so the packed check will train on the built-in data")
         build.build(folder, PROGRAMS, jobs)
+        _export_decoder(folder, jobs, contents / "exported")
         for name in PROGRAMS:
             _add_program(folder / "bin" / name, contents)
         for script in (SCRIPTS / "run", *SCRIPTS.glob("*.py")):
@@ -61,6 +63,13 @@ def pack(folder: Path, jobs: int | None, archive: Path) -> None:
         packed.replace(archive)
     say(f"wrote {archive} ({size / 1e6:.0f} MB). On the other host:")
     say(f"  tar xf {archive.name} && {contents.name}/run")
+
+
+def _export_decoder(folder: Path, jobs: int | None, destination: Path) -> None:
+    if toolchain.can_build_python_package():
+        build.build(folder, ["millrace_python"], jobs)
+        script = [bench.python_of_peers(), SCRIPTS / "export_decoder.py", destination]
+        output_of(["env", f"PYTHONPATH={folder / 'python'}", *script])
 
 
 def slice_cifar(data: Path, destination: Path) -> None:

@@ -23,6 +23,10 @@ TEST_PACKAGES = (
     "pytest",
     "safetensors",
     "tensorboard==2.21.0",
+    "peft==0.22.0",
+    "scikit-build-core==1.2.1",
+    "timm==1.0.32",
+    "transformers==5.27.1",
 )
 FLYTEKIT = "flytekit==1.16.31"
 KFP = ("kfp==2.18.2", "kfp-kubernetes==2.18.2")
@@ -57,6 +61,8 @@ def install(*requirements: str, venv: Path = VENV) -> None:
             say("torch and its CUDA libraries are a 3 GB download, needed once")
         # Few of the modules are ever imported, so compiling them all would cost more than it saves.
         command: Command = [python, "-m", "pip", "install", "--quiet", "--no-compile", *missing]
+        # Naming torch again keeps a package that depends on it from bringing another release.
+        command = [*command, TORCH] if TORCH in requirements else command
         if status_of(command, to_stderr=True):
             raise DevError(
                 f"pip could not install {' '.join(missing)}. Check the network and the free "

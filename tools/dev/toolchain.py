@@ -6,6 +6,7 @@ import re
 import shlex
 import shutil
 import sys
+import sysconfig
 from pathlib import Path
 
 from . import pypi
@@ -79,6 +80,12 @@ def libtorch() -> Path:
         say(f"not using libtorch {version} in {root}, which is too old")
     pypi.install(pypi.TORCH, pypi.CUDA_HEADERS)
     return pypi.site_packages() / "torch"
+
+
+def can_build_python_package() -> bool:
+    """It must be built against the torch that the tests import, and needs Python's headers."""
+    has_headers = (Path(sysconfig.get_path("include")) / "Python.h").exists()
+    return has_headers and libtorch().resolve().is_relative_to(pypi.VENV.resolve())
 
 
 def libtorch_version() -> str:

@@ -114,8 +114,13 @@ def two_processes(host: Host, title: str) -> Iterator[Row]:
     yield Row(title, f"{output.count(' equals ')} runs equal one process")
 
 
-def torchscript(host: Host, title: str) -> Iterator[Row]:
-    host.run(sys.executable, HERE / "torchscript.py", host.binaries / "millrace-train", "cuda")
+def model_file(is_exported: bool, host: Host, title: str) -> Iterator[Row]:
+    folder = host.binaries.parent / "exported"
+    if is_exported and not folder.is_dir():
+        yield Row(title, "", "skipped: the Python package was not built")
+        return
+    command = [HERE / "model_files.py", host.binaries / "millrace-train", "cuda"]
+    host.run(sys.executable, *command, *[folder] * is_exported)
     yield Row(title, "equals the CPU, with and without graphs")
 
 
@@ -131,13 +136,14 @@ def all_steps() -> list[Step]:
         over("events", "events", 20),
         Step("layers", "Tests of layers", 25, functools.partial(tests, "GpuLayers.*")),
         over("nccl_between_gpus", "NCCL between GPUs", 40, needs=2),
-        Step("processes", "Two processes over NCCL", 60, two_processes),
-        Step("frames", "`resnet50`, 224×224, batch 1", 85, single_frames),
+        Step("processes", "Two processes over NCCL", 55, two_processes),
+        Step("frames", "`resnet50`, 224×224, batch 1", 75, single_frames),
         Step("resnet20", "Main job, `resnet20`", 60, deeper_job),
         Step("scaling", "`resnet50`, batch 32: a stage a GPU against one", 45, scaling, gpus=2),
         over("copies_between_gpus", "copies between GPUs", 25, needs=2),
         over("nccl_on_one_gpu", "NCCL on one GPU", 20),
         over("copies_on_one_gpu", "copies on one GPU", 15),
         over("cpu_and_gpu", "CPU and GPU stages", 15),
-        Step("torchscript", "TorchScript", 25, torchscript),
+        Step("exported", "An exported transformer", 15, functools.partial(model_file, True)),
+        Step("torchscript", "TorchScript", 25, functools.partial(model_file, False)),
     ]

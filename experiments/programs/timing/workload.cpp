@@ -1,6 +1,7 @@
 #include "experiments/programs/timing/workload.h"
 
 #include <millrace/error.h>
+#include <millrace/exported.h>
 
 #include <ATen/ops/randint.h>
 #include <ATen/ops/randn.h>
@@ -48,10 +49,28 @@ models::Shape shape_of(const Config& config) {
   return shape;
 }
 
-std::vector<std::int64_t> input_sizes(const Config& config, const models::Shape& shape) {
+/// Undefined unless the model is an exported file.
+at::Tensor example_input_of(const std::string& model) {
+  if (!is_exported(model)) {
+    return {};
+  }
+  const std::vector<at::Tensor> inputs = load_example_input(model);
+  if (inputs.size() != 1 || inputs.front().dim() == 0) {
+    throw InvalidArgument(
+        fmt::format("{} must take one tensor, with a row for each sample", model));
+  }
+  return inputs.front();
+}
+
+std::vector<std::int64_t> input_sizes(const Config& config, const models::Shape& shape,
+                                      const at::Tensor& example) {
   const bool tokens = models::takes_tokens(config.model);
   std::vector<std::int64_t> sizes = config.input_shape;
-  if (sizes.empty()) {
+  const bool names_an_image =
+      config.given.contains("--resolution") || !config.dataset.empty() || !config.data.empty();
+  if (sizes.empty() && example.defined() && !names_an_image) {
+    sizes = example.sizes().slice(1).vec();
+  } else if (sizes.empty()) {
     sizes =
         tokens ? std::vector{shape.width} : std::vector{shape.channels, shape.height, shape.width};
   }
@@ -77,7 +96,8 @@ LossKind loss_for(const std::string& model) {
 Workload::Workload(const Config& config)
     : config_(config), saved_plan_(read_plan(config)), shape_(shape_of(config)) {
   const at::ScalarType dtype = config.dtype == "float64" ? at::kDouble : at::kFloat;
-  const std::vector<std::int64_t> sizes = input_sizes(config, shape_);
+  const at::Tensor example = example_input_of(config.model);
+  const std::vector<std::int64_t> sizes = input_sizes(config, shape_, example);
   configure_libtorch(config);
   model_ = make_network({config.model, shape_, dtype, {loss_for(config.model)}}, config.seed);
   std::ranges::for_each(model_.warnings, print_warning);
@@ -86,6 +106,10 @@ Workload::Workload(const Config& config)
   }
   sample_.input = models::takes_tokens(config.model) ? at::randint(shape_.classes, sizes, at::kLong)
                                                      : at::randn(sizes, dtype);
+  if (example.defined() && !example.is_floating_point()) {
+    // Every vocabulary has the token 0.
+    sample_.input = example.new_zeros(sizes);
+  }
   sample_.target = fresh_target();
 }
 

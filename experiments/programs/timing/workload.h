@@ -18,7 +18,7 @@ class Workload {
   /// Throws InvalidArgument.
   explicit Workload(const Config& config);
 
-  [[nodiscard]] const torch::nn::Sequential& net() const { return *model_.net; }
+  [[nodiscard]] Model net() const { return model_.model(); }
   [[nodiscard]] const Config& config() const { return config_; }
   [[nodiscard]] const Network& model() const { return model_; }
   [[nodiscard]] const Batch& sample() const { return sample_; }

@@ -144,4 +144,4 @@ def test_a_model_with_too_few_outputs_is_refused(train, tmp_path):
 def test_the_gpu_hosts_check_of_torchscript_passes_on_the_cpu(train, tmp_path, monkeypatch):
     folder = Path(__file__).parents[3] / "tools/gpu-check"
     monkeypatch.syspath_prepend(folder)
-    assert runpy.run_path(folder / "torchscript.py")["check"](train.command("")[0], "cpu", tmp_path)
+    assert runpy.run_path(folder / "model_files.py")["check"](tmp_path, train.command("")[0], "cpu")
