@@ -73,14 +73,16 @@ void predict_scaling(benchmark::State& state, int gpus, int gigabits) {
       exact.replicas = gpus / stages;
       predict(fmt::format("1f1b_{}_stages", stages), exact);
     }
+    for (const char* schedule : {"zbv", "v-half"}) {
+      Options v_shaped = exact;
+      v_shaped.schedule = schedule;
+      predict(fmt::format("{}_8_stages", schedule), v_shaped);
+    }
     exact.replicas = 0;
     exact.auto_replicas = true;
     const Plan chosen = predict("auto", exact);
     state.SetLabel(fmt::format("PREDICTION; auto: {} x {}", chosen.stages(), chosen.replicas));
     predict("online", {.schedule = "online"});
-    // The simulator leaves out that rank 0 sends the other replicas their input.
-    const double sent = static_cast<double>(kProfile.input_bytes) / kProfile.rows * (gpus - 1);
-    state.counters["rank_0_feeds_1_stage"] = std::min(bandwidth / (sent * kSamplesPerSecond), 1.0);
   }
 }
 

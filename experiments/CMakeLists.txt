@@ -8,7 +8,9 @@ millrace_add_library(millrace_experiments
     data/dataset.cpp
     data/device_images.cpp
     data/sampler.cpp
+    data/tensor_rows.cpp
     data/tensors.cpp
+    training/batch_loader.cpp
     training/comparison.cpp
     training/other_ranks.cpp
     training/evaluation.cpp

@@ -3,6 +3,7 @@
 
 #include <millrace/sequence.h>
 
+#include <ATen/ops/empty.h>
 #include <torch/nn/init.h>
 #include <torch/nn/modules/activation.h>
 #include <torch/nn/modules/dropout.h>
@@ -34,9 +35,10 @@ class Embedding : public nn::Cloneable<Embedding> {
   }
 
   void reset() override {
-    weight_ = register_parameter("weight", at::randn({vocabulary_, kWidth}) * kInitialDeviation);
-    positions_ =
-        register_parameter("positions", at::randn({max_length_, kWidth}) * kInitialDeviation);
+    weight_ = register_parameter("weight",
+                                 at::empty({vocabulary_, kWidth}).normal_(0, kInitialDeviation));
+    positions_ = register_parameter("positions",
+                                    at::empty({max_length_, kWidth}).normal_(0, kInitialDeviation));
   }
 
   Pair forward(const at::Tensor& tokens) {

@@ -15,12 +15,12 @@ double CutTimings::step_seconds() const {
   return median(seconds);
 }
 
-double CutTimings::stage_seconds(int stage, int stages) const {
+double CutTimings::stage_seconds(int stage, const Plan& plan) const {
   std::vector<double> seconds;
   for (const Timing& turn : turns) {
     double& busy = seconds.emplace_back();
-    for (int chunk = stage; chunk < std::ssize(turn.chunks); chunk += stages) {
-      busy += turn.chunks[chunk].total();
+    for (int chunk = 0; chunk < std::ssize(turn.chunks); ++chunk) {
+      busy += plan.stage_of(chunk) == stage ? turn.chunks[chunk].total() : 0;
     }
   }
   return median(seconds);

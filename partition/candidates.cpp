@@ -24,7 +24,8 @@ std::vector<Options> with_each_schedule(const Options& options) {
   }
   std::vector<Options> all;
   for (int recompute = options.recompute ? 1 : 0; recompute <= 1; ++recompute) {
-    for (const Schedule* schedule : {&kOneFOneB, &kZeroBubble, &kInterleaved, &kGPipe}) {
+    for (const Schedule* schedule :
+         {&kOneFOneB, &kZeroBubble, &kInterleaved, &kZbv, &kVHalf, &kGPipe}) {
       each.schedule = schedule->name;
       each.recompute = recompute == 1;
       all.push_back(each);
@@ -146,7 +147,8 @@ PlanReport report_on(const Options& asked, const ResolvedOptions& choice, const 
             .layers = profile.layer_names(),
             .parameters = profile.parameter_counts(),
             .step_seconds = cut.estimate.step_seconds,
-            .replicas = choice.placement.replicas};
+            .replicas = choice.placement.replicas,
+            .v_shaped = choice.topology.v_shaped};
   for (const ChunkSeconds& chunk : cut.estimate.chunks) {
     plan.seconds.push_back(chunk.total());
   }

@@ -113,7 +113,8 @@ PlanReport plan_model(const PlannerContext& context, const Options& options, Pur
                      .channels_last = channels_last,
                      .layers = names_of(context.layers),
                      .parameters = parameter_counts(context.layers),
-                     .replicas = first.placement.replicas}};
+                     .replicas = first.placement.replicas,
+                     .v_shaped = first.topology.v_shaped}};
   }
 
   const ClusterProfile found = profile_cluster(context, choices, channels_last,

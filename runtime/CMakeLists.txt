@@ -22,6 +22,8 @@ millrace_add_library(millrace_schedule
     schedule/simulator.cpp
     schedule/step_program.cpp
     schedule/trace.cpp
+    schedule/v_half.cpp
+    schedule/zbv.cpp
     schedule/zero_bubble.cpp
   DEPENDS millrace_util)
 millrace_unity(millrace_schedule)
@@ -60,6 +62,7 @@ millrace_add_library(millrace_runtime
     comm/serialize.cpp
     comm/world.cpp
     model/autograd.cpp
+    model/deferred.cpp
     model/layers.cpp
     model/losses.cpp
     model/parameter_replicas.cpp
@@ -94,6 +97,7 @@ millrace_add_library(millrace_runtime
     engine/resolved_options.cpp
     engine/result_merger.cpp
     engine/router.cpp
+    engine/state_transfer.cpp
     engine/worker.cpp
     engine/worker_group.cpp
   DEPENDS millrace_kernels millrace_schedule millrace::torch ${backend_libraries}

@@ -50,6 +50,7 @@ struct Config {
   std::filesystem::path data{};
   std::optional<std::int64_t> samples{};
   std::optional<std::int64_t> test_samples{};
+  std::optional<std::int64_t> data_cache{};
   bool download = false;
   std::string mirror{};
   bool normalize = false;

@@ -297,6 +297,8 @@ std::vector<Flag> data_flags() {
        Flag::fixed},
       {"--test-samples", kWithData, integer(&Config::test_samples), "Test on the first N [all]",
        Flag::fixed},
+      {"--data-cache", kWithData, parsed("SIZE", &Config::data_cache, parse_bytes),
+       "Keep a split's decoded images in memory up to this size [256MiB]"},
       {"--normalize", kWithData, toggle(&Config::normalize),
        "Give each channel mean 0 and deviation 1", Flag::fixed},
       {"--mean", kWithData, parsed("R,G,B", &Config::mean, parse_reals),

@@ -9,6 +9,7 @@
 #include <algorithm>
 #include <cmath>
 #include <limits>
+#include <numeric>
 #include <vector>
 
 namespace millrace::experiments {
@@ -76,22 +77,30 @@ void convert(const Images& images, std::span<const Pixel> pixels,
 
 Normalization measure_normalization(const Images& images) {
   const auto count = static_cast<double>(images.size() * images.height * images.width);
-  Normalization normalization;
-  for (std::int64_t channel = 0; channel < images.channels; ++channel) {
-    // Whole numbers, which 64 bits hold exactly for a data set of any size within the limit.
-    std::uint64_t sum = 0;
-    std::uint64_t sum_of_squares = 0;
-    images.with_pixels([&](auto pixels) {
-      for (std::int64_t image = 0; image < images.size(); ++image) {
-        for (const std::uint64_t pixel : images.plane(pixels, image, channel)) {
+  // Whole numbers, so that the result does not depend on the blocks.
+  __extension__ using Sum = unsigned __int128;
+  std::vector<Sum> sums(images.channels);
+  std::vector<Sum> sums_of_squares(images.channels);
+  double white = 255;
+  images.for_each_block([&](const Images& block) {
+    white = block.deep_pixels.empty() ? white : 65535;
+    block.with_pixels([&](auto pixels) {
+      for (std::int64_t plane = 0; plane < block.size() * block.channels; ++plane) {
+        std::uint64_t sum = 0;
+        std::uint64_t sum_of_squares = 0;
+        for (const std::uint64_t pixel : block.plane(pixels, 0, plane)) {
           sum += pixel;
           sum_of_squares += pixel * pixel;
         }
+        sums[plane % block.channels] += sum;
+        sums_of_squares[plane % block.channels] += sum_of_squares;
       }
     });
-    const double white = images.deep_pixels.empty() ? 255 : 65535;
-    const double mean = static_cast<double>(sum) / count;
-    const double variance = (static_cast<double>(sum_of_squares) / count) - (mean * mean);
+  });
+  Normalization normalization;
+  for (std::int64_t channel = 0; channel < images.channels; ++channel) {
+    const double mean = static_cast<double>(sums[channel]) / count;
+    const double variance = (static_cast<double>(sums_of_squares[channel]) / count) - (mean * mean);
     normalization.mean.push_back(mean / white);
     normalization.stddev.push_back(variance > 0 ? std::sqrt(variance) / white : 1);
   }
@@ -122,6 +131,11 @@ std::optional<Normalization> normalization_from(const Metadata& metadata, std::i
 
 TensorBatch gather(const Images& images, std::span<const std::int64_t> samples,
                    const Preprocessing& preprocessing, std::span<const Crop> crops) {
+  if (images.fetch) {
+    std::vector<std::int64_t> all(samples.size());
+    std::iota(all.begin(), all.end(), 0);
+    return gather(images.fetch(samples), all, preprocessing, crops);
+  }
   const std::int64_t rows = std::ssize(samples);
   TensorBatch batch{.inputs = at::empty({rows, images.channels, images.height, images.width},
                                         preprocessing.dtype),

@@ -2,6 +2,7 @@
 
 #include <millrace/error.h>
 
+#include <ATen/ops/empty.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -10,7 +11,9 @@
 #include "experiments/cli/console.h"
 #include "experiments/data/formats/download.h"
 #include "experiments/data/formats/resize.h"
+#include "runtime/device/backend.h"
 #include "runtime/util/crc32c.h"
+#include "runtime/util/safetensors.h"
 
 namespace millrace::experiments {
 namespace {
@@ -21,14 +24,23 @@ std::span<const Number> numbers_of(const at::Tensor& contiguous) {
           contiguous.nbytes() / sizeof(Number)};
 }
 
-Images as_images(const TensorBatch& batch) {
-  const auto pixels = numbers_of<std::uint8_t>(batch.inputs);
-  const auto labels = numbers_of<std::int64_t>(batch.targets);
-  return {.channels = batch.inputs.size(1),
-          .height = batch.inputs.size(2),
-          .width = batch.inputs.size(3),
-          .pixels = {pixels.begin(), pixels.end()},
-          .labels = {labels.begin(), labels.end()}};
+Images as_images(const TensorSplit& split, std::int64_t cache_bytes) {
+  const at::Tensor& example = split.inputs.example();
+  const Images blank{example.size(1), example.size(2), example.size(3)};
+  Images images = blank;
+  split.targets.for_each_block([&](const at::Tensor& labels) {
+    std::ranges::copy(numbers_of<std::int64_t>(labels), std::back_inserter(images.labels));
+  });
+  images.fetch = [split, blank](std::span<const std::int64_t> samples) {
+    Images some = blank;
+    std::ranges::copy(numbers_of<std::uint8_t>(split.inputs.read(samples)),
+                      std::back_inserter(some.pixels));
+    std::ranges::copy(numbers_of<std::int64_t>(split.targets.read(samples)),
+                      std::back_inserter(some.labels));
+    return some;
+  };
+  images.keep_within(cache_bytes);
+  return images;
 }
 
 /// Images as NumPy, Keras and Pillow keep them become [samples, channels, height, width].
@@ -47,12 +59,44 @@ std::uint32_t add_to_checksum(std::span<const Number> numbers, std::uint32_t so_
   return crc32c({static_cast<const char*>(bytes), numbers.size_bytes()}, so_far);
 }
 
+std::uint32_t checksum_of(const Images& images, std::uint32_t sum) {
+  // Decoding more would hold up every start for too long, so a sample stands for it.
+  constexpr std::int64_t kMostValues = std::int64_t{8} << 30;
+  constexpr std::int64_t kSample = 1000;
+  const auto add = [&](const Images& some) {
+    sum =
+        add_to_checksum(std::span(some.deep_pixels), add_to_checksum(std::span(some.pixels), sum));
+  };
+  sum = add_to_checksum(std::span(images.labels), sum);
+  if (images.size() <= kMostValues / (images.channels * images.height * images.width)) {
+    images.for_each_block(add);
+    return sum;
+  }
+  for (std::int64_t i = 0; i < kSample; ++i) {
+    const std::int64_t sample = i * images.size() / kSample;
+    add(images.select({&sample, 1}));
+  }
+  return sum;
+}
+
+/// Otherwise the kernel would end the process before the planner could refuse the batch.
+void require_room_for_a_batch(const Images& images, std::int64_t batch_size) {
+  const std::int64_t rows = std::min(batch_size, images.size());
+  const std::int64_t bytes = rows * images.channels * images.height * images.width * 4;
+  if (bytes > system_backend().inspect(at::kCPU).memory / 4) {
+    throw InvalidArgument(fmt::format(
+        "a batch of {} images of {}x{} takes {} MiB, too much of this host's memory; lower "
+        "--resolution or --batch-size",
+        rows, images.width, images.height, bytes >> 20));
+  }
+}
+
 }  // namespace
 
 Dataset::Dataset(const Config& config, Use use, const DataExpectations& expected) {
   const bool tests = use == Use::testing;
   const bool test_only = tests && !config.normalize;
-  if (config.download) {
+  if (config.download && use != Use::sharing) {
     download_dataset(config.dataset, config.data, config.mirror, DownloadDisplay(), test_only);
   }
   DataRequest request{
@@ -64,7 +108,8 @@ Dataset::Dataset(const Config& config, Use use, const DataExpectations& expected
       .is_final_test = tests,
       .predicts = !config.predictions.empty(),
       .class_names = tests ? expected.class_names : std::vector<std::string>(),
-      .held_out_from = expected.held_out_from};
+      .held_out_from = expected.held_out_from,
+      .cache_bytes = config.data_cache.value_or(kDefaultCacheBytes)};
   if (config.dataset == "tensors" ||
       (config.dataset.empty() && !config.data.empty() && holds_tensors(config.data))) {
     load_tensors(request, config);
@@ -77,7 +122,10 @@ Dataset::Dataset(const Config& config, Use use, const DataExpectations& expected
     }
     has_ignored_labels_ = images_.test.labels.front() == kNoLabel;
   }
-  std::ranges::for_each(images_.notes, print_notice);
+  if (use != Use::sharing) {
+    std::ranges::for_each(images_.notes, print_notice);
+  }
+  require_room_for_a_batch(tests ? images_.test : images_.train, config.batch_size);
 
   // Tensors and unlabelled images need not show all the classes that there are.
   if (tests && (name() == "tensors" ? classes() > 0 : classes() == 0)) {
@@ -109,19 +157,24 @@ void Dataset::load_tensors(const DataRequest& request, const Config& config) {
              .notes = tensors_.notes,
              .validates = tensors_.validates};
   const bool takes_images = std::ranges::count(models::image_model_names(), config.model) > 0;
-  const bool are_bytes = tensors_.test.inputs.scalar_type() == at::kByte;
+  const bool are_bytes = tensors_.test.inputs.example().scalar_type() == at::kByte;
   for (auto* const split : {&tensors_.train, &tensors_.test}) {
     auto& [inputs, targets] = *split;
-    inputs = takes_images && inputs.dim() == 3 ? inputs.unsqueeze(1) : inputs;
-    inputs = takes_images || are_bytes ? with_channels_first(inputs) : inputs;
-    has_ignored_labels_ |= !targets.is_floating_point() && targets.eq(kNoLabel).any().item<bool>();
+    inputs = inputs.converted([=](const at::Tensor& rows) {
+      const at::Tensor images = takes_images && rows.dim() == 3 ? rows.unsqueeze(1) : rows;
+      return takes_images || are_bytes ? with_channels_first(images) : images;
+    });
+    has_ignored_labels_ |= !targets.example().is_floating_point() &&
+                           targets.any([](const auto& rows) { return rows.eq(kNoLabel); });
   }
-  if (are_bytes && tensors_.test.inputs.dim() == 4 && tensors_.test.targets.dim() == 1) {
-    images_.train = as_images(std::exchange(tensors_.train, {}));
-    images_.test = as_images(std::exchange(tensors_.test, {}));
+  const auto& [inputs, targets] = tensors_.test;
+  if (are_bytes && inputs.example().dim() == 4 && targets.example().dim() == 1) {
+    images_.train = as_images(std::exchange(tensors_.train, {}), request.cache_bytes);
+    images_.test = as_images(std::exchange(tensors_.test, {}), request.cache_bytes);
   } else if (are_bytes && takes_images) {
-    tensors_.train.inputs = tensors_.train.inputs.div(255);
-    tensors_.test.inputs = tensors_.test.inputs.div(255);
+    for (auto* const split : {&tensors_.train, &tensors_.test}) {
+      split->inputs = split->inputs.converted([](const auto& rows) { return rows.div(255); });
+    }
   }
 }
 
@@ -133,20 +186,23 @@ std::string Dataset::test_name(std::int64_t sample) const {
 }
 
 std::optional<std::int64_t> Dataset::nonfinite_test_sample(at::ScalarType dtype) const {
-  for (const at::Tensor& tensor : {tensors_.test.inputs, tensors_.test.targets}) {
-    if (tensor.defined() && tensor.is_floating_point()) {
-      const at::Tensor bad =
-          tensor.to(dtype).isfinite().logical_not_().view({tensor.size(0), -1}).any(1).nonzero();
-      if (bad.numel() > 0) {
-        return bad[0].item<std::int64_t>();
+  std::optional<std::int64_t> found;
+  for (const TensorRows* rows : {&tensors_.test.inputs, &tensors_.test.targets}) {
+    std::int64_t first = 0;
+    rows->for_each_block([&](const at::Tensor& block) {
+      if (!found && block.is_floating_point()) {
+        const at::Tensor bad =
+            block.to(dtype).isfinite().logical_not_().view({block.size(0), -1}).any(1).nonzero();
+        found = bad.numel() > 0 ? first + bad[0].item<std::int64_t>() : found;
       }
-    }
+      first += block.size(0);
+    });
   }
-  return std::nullopt;
+  return found;
 }
 
 std::int64_t Dataset::size(Split split) const {
-  return images(split) != nullptr ? images(split)->size() : tensors(split).inputs.size(0);
+  return images(split) != nullptr ? images(split)->size() : tensors(split).inputs.size();
 }
 
 const Images* Dataset::images(Split split) const {
@@ -166,19 +222,15 @@ models::Shape Dataset::shape_for(const std::string& model) const {
   if (!models::is_classifier(model)) {
     throw refuse("is only for timing");
   }
-  const at::Tensor& inputs = tensors_.test.inputs;
+  const at::Tensor& inputs = tensors_.test.inputs.example();
   if (models::takes_tokens(model)) {
     if (!inputs.defined() || inputs.scalar_type() != at::kLong || inputs.dim() != 2 ||
         classes() == 0) {
       throw refuse("reads tokens, which the data must have as int64 tensors of [samples, length]");
     }
-    models::Shape shape{.width = inputs.size(1), .classes = classes()};
-    for (const at::Tensor& tokens : {tensors_.train.inputs, inputs}) {
-      if (tokens.numel() > 0) {
-        shape.classes = std::max(shape.classes, tokens.max().item<std::int64_t>() + 1);
-      }
-    }
-    return shape;
+    const std::int64_t last_token =
+        std::max(tensors_.train.inputs.max(), tensors_.test.inputs.max());
+    return {.width = inputs.size(1), .classes = std::max(classes(), last_token + 1)};
   }
   if (const Images* test = images(Split::test)) {
     return {.channels = test->channels,
@@ -186,8 +238,9 @@ models::Shape Dataset::shape_for(const std::string& model) const {
             .width = test->width,
             .classes = classes()};
   }
+  const at::Tensor& targets = tensors_.test.targets.example();
   if (inputs.dim() != 4 || classes() == 0 ||
-      tensors_.test.targets.dim() > (tensors_.test.targets.is_floating_point() ? 2 : 1)) {
+      targets.dim() > (targets.is_floating_point() ? 2 : 1)) {
     throw refuse("classifies images, but the data are other tensors, which need a model file");
   }
   return {.channels = inputs.size(1),
@@ -200,7 +253,7 @@ std::int64_t Dataset::channels() const {
   if (const Images* test = images(Split::test)) {
     return test->channels;
   }
-  const at::Tensor& inputs = tensors_.test.inputs;
+  const at::Tensor& inputs = tensors_.test.inputs.example();
   if (!inputs.is_floating_point() || inputs.dim() < 2) {
     throw InvalidArgument(
         "only images, and real inputs of [samples, channels, ...], can be normalised");
@@ -217,17 +270,32 @@ Normalization Dataset::measure_normalization() const {
 }
 
 std::uint32_t Dataset::checksum() const {
+  if (checksum_) {
+    return *checksum_;
+  }
   std::uint32_t sum = 0;
+  const auto add = [&](const at::Tensor& block) { sum = crc32c(bytes_in(block), sum); };
   for (const Split split : {Split::train, Split::test}) {
     if (const Images* all = images(split)) {
-      sum = add_to_checksum(std::span(all->pixels), add_to_checksum(std::span(all->labels), sum));
-      sum = add_to_checksum(std::span(all->deep_pixels), sum);
+      sum = checksum_of(*all, sum);
     } else {
-      sum = add_to_checksum(numbers_of<char>(tensors(split).inputs),
-                            add_to_checksum(numbers_of<char>(tensors(split).targets), sum));
+      tensors(split).targets.for_each_block(add);
+      tensors(split).inputs.for_each_block(add);
     }
   }
-  return sum;
+  return checksum_.emplace(sum);
+}
+
+at::Tensor Dataset::training_targets(std::span<const std::int64_t> samples,
+                                     at::ScalarType dtype) const {
+  if (images(Split::train) == nullptr) {
+    const at::Tensor targets = tensors_.train.targets.read(samples);
+    return targets.is_floating_point() ? targets.to(dtype) : targets;
+  }
+  const at::Tensor labels = at::empty({std::ssize(samples)}, at::kLong);
+  std::ranges::transform(samples, labels.data_ptr<std::int64_t>(),
+                         [&](std::int64_t sample) { return images_.train.labels[sample]; });
+  return labels;
 }
 
 TensorBatch Dataset::gather(Split split, std::span<const std::int64_t> samples,

@@ -15,7 +15,12 @@ namespace millrace::experiments {
 
 enum class Split : std::uint8_t { train, test };
 
-enum class Use : std::uint8_t { training, testing };
+enum class Use : std::uint8_t {
+  training,
+  testing,
+  /// As for training, on another rank than 0: it downloads and prints nothing.
+  sharing,
+};
 
 /// What a model's weights say about the data that they take.
 struct DataExpectations {
@@ -31,7 +36,7 @@ struct DataExpectations {
 /// The training and test samples that the flags name: images, or any other tensors.
 class Dataset {
  public:
-  /// Loads the samples into memory. Throws InvalidArgument, or Error if `--download` fails.
+  /// Throws InvalidArgument, or Error if `--download` fails.
   Dataset(const Config& config, Use use, const DataExpectations& expected = {});
 
   [[nodiscard]] const std::string& name() const { return images_.name; }
@@ -70,9 +75,13 @@ class Dataset {
                                    const Preprocessing& preprocessing,
                                    std::span<const Crop> crops = {}) const;
 
+  /// What `gather` would give of those, without reading an input.
+  [[nodiscard]] at::Tensor training_targets(std::span<const std::int64_t> samples,
+                                            at::ScalarType dtype) const;
+
  private:
   void load_tensors(const DataRequest& request, const Config& config);
-  [[nodiscard]] const TensorBatch& tensors(Split split) const {
+  [[nodiscard]] const TensorSplit& tensors(Split split) const {
     return split == Split::train ? tensors_.train : tensors_.test;
   }
 
@@ -81,6 +90,7 @@ class Dataset {
   TensorData tensors_;
   std::optional<std::int64_t> resolution_;
   bool has_ignored_labels_ = false;
+  mutable std::optional<std::uint32_t> checksum_;
 };
 
 }  // namespace millrace::experiments

@@ -38,7 +38,8 @@ DeviceImages::DeviceImages(const Images& images, const Preprocessing& preprocess
 }
 
 bool DeviceImages::fit(const Images& images, std::int64_t device_memory) {
-  return images.deep_pixels.empty() && std::ssize(images.pixels) <= device_memory / 25;
+  return !images.fetch && images.deep_pixels.empty() &&
+         std::ssize(images.pixels) <= device_memory / 25;
 }
 
 TensorBatch DeviceImages::gather(std::span<const std::int64_t> samples,

@@ -1,9 +1,9 @@
 #include "experiments/data/tensors.h"
 
 #include <millrace/error.h>
-#include <millrace/safetensors.h>
 
 #include <ATen/ops/arange.h>
+#include <ATen/ops/cat.h>
 #include <ATen/ops/full.h>
 #include <ATen/ops/tensor.h>
 #include <ATen/ops/zeros.h>
@@ -15,6 +15,7 @@
 #include <numeric>
 
 #include "experiments/data/formats/splits.h"
+#include "runtime/util/safetensors.h"
 
 namespace millrace::experiments {
 namespace {
@@ -31,32 +32,37 @@ constexpr std::int64_t kMostTensorClasses = 1'000'000;
 }
 
 /// Classes as [N] or [N, ...]; real values with at least two dimensions, as a model gives them.
-at::Tensor as_targets(at::Tensor targets, const fs::path& path, const std::string& loss) {
-  if (targets.is_floating_point()) {
-    const bool is_column = targets.numel() == targets.size(0);
-    if (loss != "cross-entropy" || !is_column) {
-      return targets.dim() == 1 ? targets.unsqueeze(1) : targets;
+TensorRows as_targets(const TensorRows& targets, const fs::path& path, const std::string& loss) {
+  if (targets.example().is_floating_point()) {
+    if (loss != "cross-entropy" || targets.example().numel() > 1) {
+      return targets.converted(
+          [](const auto& rows) { return rows.dim() == 1 ? rows.unsqueeze(1) : rows; });
     }
-    if (!targets.equal(targets.round())) {
+    if (targets.any([](const auto& rows) { return rows.ne(rows.round()); })) {
       refuse_tensors(path, "--loss cross-entropy needs classes, or a probability for each class");
     }
   }
-  targets = targets.to(at::kLong);
-  const at::Tensor is_wrong =
-      targets.lt(0).logical_and_(targets.ne(kNoLabel)).logical_or_(targets.ge(kMostTensorClasses));
-  if (is_wrong.any().item<bool>()) {
-    refuse_tensors(
-        path, fmt::format("'targets' has the class {}; classes go from 0 to {}, {} is ignored, and "
-                          "values to predict need a floating-point dtype",
-                          targets.masked_select(is_wrong)[0].item<std::int64_t>(),
-                          kMostTensorClasses - 1, kNoLabel));
-  }
-  return targets.dim() == 2 ? targets.squeeze(1) : targets;
+  const TensorRows classes = targets.converted([](const at::Tensor& rows) {
+    return (rows.dim() == 2 ? rows.squeeze(1) : rows).to(at::kLong);
+  });
+  classes.for_each_block([&](const at::Tensor& rows) {
+    const at::Tensor is_wrong =
+        rows.lt(0).logical_and_(rows.ne(kNoLabel)).logical_or_(rows.ge(kMostTensorClasses));
+    if (is_wrong.any().item<bool>()) {
+      refuse_tensors(
+          path,
+          fmt::format("'targets' has the class {}; classes go from 0 to {}, {} is ignored, and "
+                      "values to predict need a floating-point dtype",
+                      rows.masked_select(is_wrong)[0].item<std::int64_t>(), kMostTensorClasses - 1,
+                      kNoLabel));
+    }
+  });
+  return classes;
 }
 
 /// Its targets are undefined if the file has none.
-TensorBatch read_samples(const fs::path& path, const std::string& loss) {
-  auto tensors = read_safetensors(path).tensors;
+TensorSplit read_samples(const fs::path& path, const std::string& loss) {
+  auto tensors = map_safetensors(path).tensors;
   if (!tensors.contains("inputs")) {
     refuse_tensors(path, "it has no tensor 'inputs'; it needs 'inputs' and 'targets'");
   }
@@ -70,61 +76,65 @@ TensorBatch read_samples(const fs::path& path, const std::string& loss) {
   const at::Tensor& inputs = tensors.at("inputs");
   const at::Tensor& targets = tensors.at("targets");
   if (!targets.defined()) {
-    return {.inputs = inputs};
+    return {.inputs = TensorRows(inputs)};
   }
   if (inputs.size(0) != targets.size(0)) {
     refuse_tensors(path,
                    fmt::format("it has {} inputs but {} targets", inputs.size(0), targets.size(0)));
   }
-  return {.inputs = inputs, .targets = as_targets(targets, path, loss)};
+  return {.inputs = TensorRows(inputs), .targets = as_targets(TensorRows(targets), path, loss)};
 }
 
-bool has_labels(const TensorBatch& batch) {
-  const at::Tensor& targets = batch.targets;
-  return targets.defined() &&
-         (targets.is_floating_point() || targets.ne(kNoLabel).any().item<bool>());
+bool has_labels(const TensorSplit& split) {
+  const TensorRows& targets = split.targets;
+  return targets.defined() && (targets.example().is_floating_point() ||
+                               targets.any([](const auto& rows) { return rows.ne(kNoLabel); }));
 }
 
-TensorBatch with_labels(TensorBatch batch, const fs::path& path) {
+TensorSplit with_labels(TensorSplit batch, const fs::path& path) {
   if (!has_labels(batch)) {
     refuse_tensors(path, "it has no tensor 'targets' with labels; it needs 'inputs' and 'targets'");
   }
   return batch;
 }
 
-TensorBatch rows_of(const TensorBatch& all, const std::vector<std::int64_t>& numbers) {
-  if (std::ssize(numbers) == all.inputs.size(0)) {
-    return all;
-  }
-  const at::Tensor rows = at::tensor(at::IntArrayRef(numbers), at::kLong);
-  return {.inputs = all.inputs.index_select(0, rows), .targets = all.targets.index_select(0, rows)};
+TensorSplit rows_of(const TensorSplit& all, const std::vector<std::int64_t>& numbers) {
+  return {all.inputs.select(numbers), all.targets.select(numbers)};
 }
 
-bool are_probabilities(const at::Tensor& targets) {
-  if (targets.dim() < 2 || targets.size(1) < 2 || targets.numel() == 0) {
-    return false;
-  }
+bool are_probabilities(const TensorRows& targets) {
   // As far as probabilities are off that were saved in 16 bits, or with few digits.
   constexpr double kTolerance = 0.011;
-  return targets.ge(0).all().item<bool>() && targets.sum(1, /*keepdim=*/false, at::kDouble)
-                                                 .sub_(1)
-                                                 .abs_()
-                                                 .le(kTolerance)
-                                                 .all()
-                                                 .item<bool>();
+  const auto are_not = [&](const at::Tensor& rows) {
+    const at::Tensor error = rows.sum(1, /*keepdim=*/true, at::kDouble).sub_(1).abs_();
+    return rows.ge(0).logical_and_(error.le(kTolerance)).logical_not_();
+  };
+  const at::Tensor& example = targets.example();
+  return example.dim() >= 2 && example.size(1) >= 2 && targets.size() > 0 && !targets.any(are_not);
+}
+
+/// For rows that come to one number each.
+at::Tensor whole(const TensorRows& column) {
+  std::vector<at::Tensor> blocks;
+  column.for_each_block([&](const at::Tensor& rows) { blocks.push_back(rows.flatten()); });
+  return at::cat(blocks);
 }
 
 /// What to keep even when some samples are chosen: their class, or the tenth of the range that a
 /// value to predict is in, if the file is sorted by that. Otherwise all are alike.
-std::vector<std::int64_t> strata_of(const at::Tensor& targets) {
-  const std::int64_t rows = targets.size(0);
+std::vector<std::int64_t> strata_of(const TensorRows& targets) {
+  const std::int64_t rows = targets.size();
+  if (rows == 0) {
+    return {};
+  }
+  const at::Tensor& example = targets.example();
   at::Tensor strata = at::zeros({rows}, at::kLong);
-  if (!targets.is_floating_point()) {
-    strata = targets.dim() == 1 ? targets : strata;
-  } else if (targets.dim() == 2 && are_probabilities(targets)) {
-    strata = targets.argmax(1);
-  } else if (targets.numel() == rows && rows > 0) {
-    const at::Tensor steps = targets.flatten().diff();
+  if (!example.is_floating_point()) {
+    strata = example.dim() == 1 ? whole(targets) : strata;
+  } else if (example.dim() == 2 && are_probabilities(targets)) {
+    strata = whole(targets.converted([](const auto& some) { return some.argmax(1); }));
+  } else if (example.numel() == 1) {
+    const at::Tensor steps = whole(targets).diff();
     if (steps.ge(0).all().item<bool>() || steps.le(0).all().item<bool>()) {
       strata = at::arange(rows, at::kLong).mul_(10).div_(rows, "floor");
     }
@@ -133,17 +143,18 @@ std::vector<std::int64_t> strata_of(const at::Tensor& targets) {
   return {first, first + rows};
 }
 
-std::string describe_sample(const TensorBatch& batch) {
+std::string describe_sample(const TensorSplit& batch) {
   const auto describe = [](const at::Tensor& tensor) {
     return fmt::format("{} [{}]",
                        tensor.is_floating_point() ? "real" : c10::toString(tensor.scalar_type()),
                        fmt::join(tensor.sizes().slice(1), ", "));
   };
-  return fmt::format("{} with a target of {}", describe(batch.inputs), describe(batch.targets));
+  return fmt::format("{} with a target of {}", describe(batch.inputs.example()),
+                     describe(batch.targets.example()));
 }
 
 void hold_out_a_tenth(TensorData& data, const fs::path& path) {
-  if (data.train.inputs.size(0) < 2) {
+  if (data.train.inputs.size() < 2) {
     refuse_tensors(path, "one sample cannot be divided into training and test data");
   }
   std::vector<std::int64_t> training;
@@ -231,7 +242,7 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
                                              data.test_file.string(), file.string())
                                : fmt::format("testing on {}; {} is not used",
                                              data.test_file.string(), file.string()));
-    } else if (TensorBatch test = read_samples(file, loss);
+    } else if (TensorSplit test = read_samples(file, loss);
                has_labels(test) || request.predicts || !train || file == request.path) {
       data.test = request.predicts ? test : with_labels(test, file);
       data.test_file = file;
@@ -243,10 +254,10 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
     hold_out_a_tenth(data, train.value());
     return data;
   }
-  data.test_rows.resize(data.test.inputs.size(0));
+  data.test_rows.resize(data.test.inputs.size());
   std::iota(data.test_rows.begin(), data.test_rows.end(), 0);
   if (!has_labels(data.test)) {
-    data.test.targets = at::full({data.test.inputs.size(0)}, kNoLabel, at::kLong);
+    data.test.targets = TensorRows(at::full({data.test.inputs.size()}, kNoLabel, at::kLong));
     data.train = {};
   }
   if (!data.train.inputs.defined()) {
@@ -261,16 +272,14 @@ TensorData read_splits(const DataRequest& request, const std::string& loss) {
 }
 
 std::int64_t count_classes(const TensorData& data, const std::string& loss) {
-  const at::Tensor& train = data.train.targets;
-  const at::Tensor& test = data.test.targets;
-  if (!test.is_floating_point()) {
-    return std::max({train.numel() > 0 ? train.max().item<std::int64_t>() : 0,
-                     test.max().item<std::int64_t>(), std::int64_t{0}}) +
-           1;
+  const TensorRows& train = data.train.targets;
+  const TensorRows& test = data.test.targets;
+  if (!test.example().is_floating_point()) {
+    return std::max(train.max(), test.max()) + 1;
   }
   const bool by_default =
-      (train.numel() == 0 || are_probabilities(train)) && are_probabilities(test);
-  return (loss.empty() ? by_default : loss == "cross-entropy") ? test.size(1) : 0;
+      (train.size() == 0 || are_probabilities(train)) && are_probabilities(test);
+  return (loss.empty() ? by_default : loss == "cross-entropy") ? test.example().size(1) : 0;
 }
 
 }  // namespace
@@ -283,7 +292,7 @@ TensorData read_tensors(const DataRequest& request, const std::string& loss) {
   TensorData data = read_splits(request, loss);
   data.classes = count_classes(data, loss);
   const SampleCounts counts = apply_limits(
-      request.limits, {.train = data.train.inputs.size(0), .test = data.test.inputs.size(0)});
+      request.limits, {.train = data.train.inputs.size(), .test = data.test.inputs.size()});
   data.train =
       rows_of(data.train, formats::first_samples(strata_of(data.train.targets), counts.train));
   std::vector<std::int64_t> chosen =
@@ -294,24 +303,42 @@ TensorData read_tensors(const DataRequest& request, const std::string& loss) {
   return data;
 }
 
-Normalization measure_normalization(const at::Tensor& inputs) {
+Normalization measure_normalization(const TensorRows& inputs) {
+  struct Moments {
+    double count = 0;
+    double mean = 0;
+    double stddev = 0;
+  };
+  std::vector<Moments> channels(inputs.example().size(1));
+  inputs.for_each_block([&](const at::Tensor& block) {
+    for (std::int64_t channel = 0; channel < block.size(1); ++channel) {
+      at::Tensor values = block.select(1, channel).to(at::kDouble);
+      values = values.masked_select(values.isfinite());
+      if (values.numel() == 0) {
+        continue;
+      }
+      const Moments more{static_cast<double>(values.numel()), values.mean().item<double>(),
+                         values.std(/*unbiased=*/false).item<double>()};
+      auto& [count, mean, stddev] = channels[channel];
+      const double share = more.count / (count += more.count);
+      const double shift = more.mean - mean;
+      stddev = std::hypot(std::sqrt(1 - share) * stddev, std::sqrt(share) * more.stddev,
+                          std::sqrt(share * (1 - share)) * shift);
+      mean += share * shift;
+    }
+  });
   Normalization normalization;
-  for (std::int64_t channel = 0; channel < inputs.size(1); ++channel) {
-    at::Tensor values = inputs.select(1, channel).to(at::kDouble);
-    values = values.masked_select(values.isfinite());
-    const bool has_any = values.numel() > 0;
-    const double stddev = has_any ? values.std(/*unbiased=*/false).item<double>() : 0;
-    normalization.mean.push_back(has_any ? values.mean().item<double>() : 0);
+  for (const auto& [count, mean, stddev] : channels) {
+    normalization.mean.push_back(mean);
     normalization.stddev.push_back(stddev > 0 ? stddev : 1);
   }
   return normalization;
 }
 
-TensorBatch gather(const TensorBatch& all, std::span<const std::int64_t> samples,
+TensorBatch gather(const TensorSplit& all, std::span<const std::int64_t> samples,
                    const Preprocessing& preprocessing) {
-  const at::Tensor rows = at::tensor(at::IntArrayRef(samples.data(), samples.size()));
-  const auto pick = [&](const at::Tensor& tensor) {
-    const at::Tensor picked = tensor.index_select(0, rows);
+  const auto pick = [&](const TensorRows& rows) {
+    const at::Tensor picked = rows.read(samples);
     return picked.is_floating_point() ? picked.to(preprocessing.dtype) : picked;
   };
   TensorBatch batch{.inputs = pick(all.inputs), .targets = pick(all.targets)};

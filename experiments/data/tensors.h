@@ -3,13 +3,20 @@
 #include <filesystem>
 
 #include "experiments/data/batch.h"
+#include "experiments/data/tensor_rows.h"
 
 namespace millrace::experiments {
 
-/// Data that is not images. Dimension 0 counts samples. Targets are int64 classes, or real values.
+struct TensorSplit {
+  TensorRows inputs{};
+  TensorRows targets{};
+};
+
+/// Data that is not images, in files that are mapped. Dimension 0 counts samples. Targets are int64
+/// classes, or real values.
 struct TensorData {
-  TensorBatch train{};
-  TensorBatch test{};
+  TensorSplit train{};
+  TensorSplit test{};
   /// The number of classes, or 0 for regression. With classes, real targets are their
   /// probabilities.
   std::int64_t classes = 0;
@@ -29,9 +36,9 @@ bool holds_tensors(const std::filesystem::path& path);
 TensorData read_tensors(const DataRequest& request, const std::string& loss = {});
 
 /// Takes dimension 1 as the channels.
-Normalization measure_normalization(const at::Tensor& inputs);
+Normalization measure_normalization(const TensorRows& inputs);
 
-TensorBatch gather(const TensorBatch& all, std::span<const std::int64_t> samples,
+TensorBatch gather(const TensorSplit& all, std::span<const std::int64_t> samples,
                    const Preprocessing& preprocessing);
 
 }  // namespace millrace::experiments

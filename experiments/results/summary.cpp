@@ -270,7 +270,7 @@ std::vector<PlanChunk> chunks_of(const Plan& plan) {
   for (const int count : plan.balance) {
     const std::size_t index = chunks.size();
     chunks.push_back(
-        {static_cast<int>(index) % plan.stages(), rest.first(count),
+        {plan.stage_of(static_cast<int>(index)), rest.first(count),
          index < plan.seconds.size() ? std::optional(plan.seconds[index]) : std::nullopt});
     rest = rest.subspan(count);
   }

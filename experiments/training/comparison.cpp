@@ -134,11 +134,11 @@ Config baseline_config(Config config, const Plan& pipelined) {
 
 /// Orders the schedules for planning; the first one decides the cut for all. A run with a
 /// checkpoint has the cut already. Asynchronous schedules come next, because their cut also suits
-/// the exact ones. `interleaved` goes first only if the saved plan has several chunks a stage.
+/// the exact ones. One with several chunks a stage goes first only if the saved plan has those.
 std::vector<std::string> planning_order(std::vector<std::string> schedules,
                                         const std::optional<Plan>& saved, const Config& config) {
   std::ranges::stable_sort(schedules, {}, [&](const std::string& schedule) {
-    if (is_interleaved(schedule)) {
+    if (default_chunks({.schedule = schedule}) > 1) {
       return saved && saved->chunks > 1 ? 0 : 4;
     }
     if (config.resume &&
@@ -164,7 +164,8 @@ TrainingJob plan_beside(const std::vector<TrainingJob>& planned, const Experimen
     return plan_run(experiment, config, experiment.saved_plan());
   }
   const TrainingJob& previous = planned.back();
-  const int chunks = is_interleaved(config.schedule()) ? chunks_per_stage(config) : 1;
+  const int chunks =
+      default_chunks({.schedule = config.schedule()}) > 1 ? chunks_per_stage(config) : 1;
   if (config.schedule() == kAutoSchedule || chunks == previous.plan.chunks) {
     Plan plan = previous.plan;
     // They were predicted for another schedule.

@@ -25,7 +25,7 @@ struct ComparisonPlan {
 };
 
 /// Plans every run of the first seed, so that none is refused after another has trained. Runs with
-/// the same number of stages share one cut, except `interleaved`, which needs more chunks. Throws
+/// the same number of stages share one cut, except those that need more chunks. Throws
 /// InvalidArgument.
 ComparisonPlan plan_comparison(const Experiment& experiment, const Config& config);
 

@@ -17,6 +17,7 @@ namespace {
 
 /// Enough to keep the stages busy, and few enough that the test set is never all in floats.
 constexpr std::size_t kBatchesPerGroup = 20;
+constexpr std::size_t kBytesPerGroup = 128 << 20;
 
 /// Uses no tensor operation, because every training step calls it.
 std::int64_t count_labels(const at::Tensor& classes) {
@@ -98,8 +99,10 @@ std::optional<Score> evaluate(Pipeline& pipeline, const Task& task, std::int64_t
       return std::nullopt;
     }
     std::vector<Batch> group;
-    for (; next < samples && group.size() < kBatchesPerGroup; next += batch_size) {
-      group.push_back(task.rows(Split::test, next, batch_size));
+    for (std::size_t bytes = 0;
+         next < samples && group.size() < kBatchesPerGroup && bytes < kBytesPerGroup;
+         next += batch_size) {
+      bytes += group.emplace_back(task.rows(Split::test, next, batch_size)).input.tensor().nbytes();
     }
     for (const Result& result : pipeline.evaluate(group)) {
       add_result(result, group.at(result.index).target.tensor(), sums);

@@ -7,9 +7,7 @@
 #include <memory>
 #include <numbers>
 
-#include "experiments/data/device_images.h"
-#include "experiments/data/prefetcher.h"
-#include "runtime/device/backend.h"
+#include "experiments/training/batch_loader.h"
 
 namespace millrace::experiments {
 namespace {
@@ -24,12 +22,7 @@ Experiment::Experiment(const Config& config)
     : config_(config),
       saved_plan_(read_plan(config)),
       task_(config, Use::training),
-      sampler_({.kind = config.stream == "window" ? SamplerKind::window : SamplerKind::batches,
-                .samples = data().size(Split::train),
-                .batch_size = config.batch_size,
-                .drop_last = config.drop_last,
-                .shuffle = !config.no_shuffle,
-                .seed = config.seed}),
+      sampler_(make_sampler(config, data())),
       steps_(config.steps.value_or(sampler_.steps_in(config.epochs))) {}
 
 BatchSize Experiment::size_to_split() const {
@@ -61,32 +54,6 @@ std::function<double(std::int64_t)> make_lr_schedule(const Config& config, const
     }
     return per_epoch;
   };
-}
-
-std::function<LoadedStep()> start_loading(const Experiment& experiment, const Config& config,
-                                          std::int64_t first_step, at::Device device) {
-  const Dataset& data = experiment.data();
-  const Preprocessing& preprocessing = experiment.task().preprocessing();
-  const auto crops_for = [augment = config.augment, seed = config.seed](const Step& step) {
-    return augment ? draw_crops(seed, step.epoch, step.samples) : std::vector<Crop>();
-  };
-  const Images* images = data.images(Split::train);
-  if (images != nullptr && !device.is_cpu() &&
-      DeviceImages::fit(*images, system_backend().inspect(device).memory)) {
-    return [on_device = DeviceImages(*images, preprocessing, device),
-            sampler = experiment.sampler(), number = first_step, crops_for]() mutable {
-      const Step step = sampler.step(number++);
-      return LoadedStep{step, on_device.gather(step.samples, crops_for(step))};
-    };
-  }
-  const auto prefetcher = std::make_shared<Prefetcher<LoadedStep>>(
-      experiment.steps() - first_step, [&data, &preprocessing, sampler = experiment.sampler(),
-                                        first_step, crops_for](std::int64_t number) mutable {
-        const Step step = sampler.step(first_step + number);
-        return LoadedStep{step,
-                          data.gather(Split::train, step.samples, preprocessing, crops_for(step))};
-      });
-  return [prefetcher] { return prefetcher->next(); };
 }
 
 }  // namespace millrace::experiments

@@ -46,14 +46,4 @@ class Experiment {
 std::function<double(std::int64_t)> make_lr_schedule(const Config& config, const Sampler& sampler,
                                                      std::int64_t total_steps);
 
-struct LoadedStep {
-  Step step;
-  TensorBatch batch;
-};
-
-/// Returns a function that loads the steps in order from `first_step` on. `device` is the first
-/// stage's. The images move to a GPU if they fit; otherwise a thread prefetches the batches.
-std::function<LoadedStep()> start_loading(const Experiment& experiment, const Config& config,
-                                          std::int64_t first_step, at::Device device);
-
 }  // namespace millrace::experiments

@@ -40,7 +40,7 @@ std::optional<double> mean_of(const std::deque<double>& losses) {
 
 TrainingLoop::TrainingLoop(const Experiment& experiment, const TrainingJob& job,
                            const std::filesystem::path& folder, Pipeline& pipeline,
-                           Summary& summary)
+                           BatchLoader* loader, Summary& summary)
     : experiment_(experiment),
       config_(job.config),
       options_(job.options),
@@ -50,6 +50,8 @@ TrainingLoop::TrainingLoop(const Experiment& experiment, const TrainingJob& job,
       checkpoint_folder_(folder / kCheckpointFolder),
       flags_(training_flags(experiment, job.config, job.options, job.plan)),
       pipeline_(pipeline),
+      loader_(loader),
+      samples_per_row_(experiment.size_to_split().samples_per_row),
       state_(summary.state),
       history_(summary.history),
       earlier_stage_times_(state_.stage_times),
@@ -69,13 +71,12 @@ void TrainingLoop::run(c10::function_ref<void()> after_saving) {
       test(latest);
     }
   }
-  const auto next_step = start_loading(experiment_, config_, state_.steps,
-                                       at::Device(pipeline_.plan().devices.front()));
+  Sampler sampler = experiment_.sampler();
   saved_at_ = clock_read_at_ = Clock::now();
   for (std::int64_t steps = state_.steps + 1; steps <= experiment_.steps() && stop_signal() == 0;
        ++steps) {
-    const auto [step, batch] = next_step();
-    push(step, batch);
+    const Step step = sampler.step(steps - 1);
+    push(steps - 1, step);
     const bool saves = checkpoint_is_due(step, steps);
     if (saves || step.ends_epoch) {
       drain();
@@ -106,11 +107,17 @@ std::vector<StageTimes> TrainingLoop::stage_times() const {
   return times;
 }
 
-void TrainingLoop::push(const Step& step, const TensorBatch& batch) {
+void TrainingLoop::push(std::int64_t number, const Step& step) {
+  const std::int64_t rows = std::ssize(step.samples);
+  const TensorBatch batch =
+      loader_ != nullptr ? loader_->load(number, 0, rows)
+                         : TensorBatch{.targets = experiment_.data().training_targets(
+                                           step.samples, experiment_.task().preprocessing().dtype)};
   unsaved_ = true;
   in_flight_.push_back({batch.targets, step.samples_seen, step.first_fresh, step.fresh});
   try {
-    pipeline_.push(batch.inputs, batch.targets);
+    loader_ != nullptr ? pipeline_.push(batch.inputs, batch.targets)
+                       : pipeline_.push_rows(number, {rows, samples_per_row_});
     if (!std::exchange(has_pushed_, true)) {
       clock_read_at_ = Clock::now();  // Capturing CUDA graphs belongs to the start-up.
     }

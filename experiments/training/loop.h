@@ -11,6 +11,7 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/results/metrics.h"
+#include "experiments/training/batch_loader.h"
 #include "experiments/training/planning.h"
 #include "runtime/device/cpu.h"
 
@@ -21,8 +22,10 @@ namespace millrace::experiments {
 class TrainingLoop {
  public:
   /// The pipeline, and the state and the history in `summary`, are where the job starts from.
+  /// `loader` is null if the pipeline loads its rows itself.
   TrainingLoop(const Experiment& experiment, const TrainingJob& job,
-               const std::filesystem::path& folder, Pipeline& pipeline, Summary& summary);
+               const std::filesystem::path& folder, Pipeline& pipeline, BatchLoader* loader,
+               Summary& summary);
 
   /// Returns with a checkpoint saved, after the last step or at a stop signal.
   void run(c10::function_ref<void()> after_saving);
@@ -42,7 +45,7 @@ class TrainingLoop {
     std::int64_t fresh;
   };
 
-  void push(const Step& step, const TensorBatch& batch);
+  void push(std::int64_t number, const Step& step);
   void drain();
   void record_ready_results();
   void await_results();
@@ -66,6 +69,8 @@ class TrainingLoop {
   const std::filesystem::path checkpoint_folder_;
   const TrainingFlags flags_;
   Pipeline& pipeline_;
+  BatchLoader* loader_;
+  std::int64_t samples_per_row_;
   RunState& state_;
   History& history_;
   const std::vector<StageTimes> earlier_stage_times_;

@@ -26,6 +26,7 @@
 
 #include "experiments/data/formats/image_dataset.h"
 #include "runtime/model/layers.h"
+#include "runtime/model/random.h"
 
 namespace millrace::experiments {
 namespace {
@@ -151,8 +152,16 @@ ScriptModel build(const std::string& name, const models::Shape& shape) {
 }
 
 Network from_modules(const NetworkSpec& spec) {
+  // The timing networks compute their weights from their draws.
+  std::optional<DeferredDraws> draws;
+  if (is_built_in(spec.name) && models::is_classifier(spec.name)) {
+    draws.emplace(spec.seed);
+  }
   auto [net, warnings] = build(spec.name, spec.shape);
   Network network{.layers = Model(net).layers(), .warnings = std::move(warnings)};
+  if (draws) {
+    draws->defer(network.layers, spec.dtype.value_or(at::kFloat));
+  }
   const std::set<std::string> norms = freeze(network.layers, spec.frozen);
   for (const auto& module : net->named_modules({}, /*include_self=*/false)) {
     if (norms.contains(module.key())) {
@@ -163,7 +172,7 @@ Network from_modules(const NetworkSpec& spec) {
 }
 
 Network from_graph(const NetworkSpec& spec) {
-  Network network{.layers = load_model(spec.name).layers()};
+  Network network{.layers = load_model(spec.name, /*defers=*/true).layers()};
   const std::set<std::string> norms = freeze(network.layers, spec.frozen);
   for (const Layer& layer : network.layers) {
     for (const auto& [name, buffer] : layer.buffers) {
@@ -228,6 +237,21 @@ bool is_built_in(const std::string& model) {
   return std::ranges::count(models::names(), model) > 0;
 }
 
+void Network::start_from(const std::string& name, const TensorSource& source) {
+  const at::Tensor& tensor = state.at(name);
+  if (!is_placeholder(tensor)) {
+    tensor.detach().copy_(source());
+    return;
+  }
+  for (Layer& layer : layers) {
+    for (const NamedTensor& parameter : layer.parameters) {
+      if (parameter.tensor.is_same(tensor)) {
+        layer.sources[parameter.name] = source;
+      }
+    }
+  }
+}
+
 bool is_exported(const std::string& model) {
   // A safetensors file starts with 8 bytes of length and a JSON object.
   constexpr int kLengthBytes = 8;
@@ -238,8 +262,8 @@ bool is_exported(const std::string& model) {
            std::ifstream(model, std::ios::binary).seekg(kLengthBytes).get() == '{'));
 }
 
-Network make_network(const NetworkSpec& spec, std::uint64_t seed) {
-  seed_weights(seed);
+Network make_network(const NetworkSpec& spec) {
+  seed_weights(spec.seed);
   const bool is_graph = is_exported(spec.name);
   Network network = is_graph ? from_graph(spec) : from_modules(spec);
   network.spec = spec;
@@ -255,7 +279,7 @@ Network make_network(const NetworkSpec& spec, std::uint64_t seed) {
   for_each_tensor(network.layers, [&](const NamedTensor& named) {
     const auto& [name, tensor] = named;
     network.state.emplace(name, tensor);
-    if (!is_graph && spec.dtype && tensor.is_floating_point()) {
+    if (!is_graph && spec.dtype && tensor.is_floating_point() && !is_placeholder(tensor)) {
       tensor.set_data(tensor.detach().to(*spec.dtype));
     }
   });

@@ -44,7 +44,7 @@ std::string name_of(LossKind kind);
 
 using NamedTensors = std::map<std::string, at::Tensor>;
 
-/// What another process needs to build the same network, except for its weights.
+/// What another process needs to build the same network.
 struct NetworkSpec {
   /// The name of a built-in model, or the path of a file.
   std::string name{};
@@ -54,6 +54,9 @@ struct NetworkSpec {
   LossSpec loss{};
   /// The patterns of `--freeze`.
   std::vector<std::string> frozen{};
+  std::uint64_t seed = 0;
+  /// Whether it starts from `--init`, which only rank 0 reads.
+  bool has_init = false;
 };
 
 struct Network {
@@ -65,6 +68,8 @@ struct Network {
   std::vector<std::string> warnings{};
   NetworkSpec spec{};
 
+  /// Gives a parameter or a buffer another starting value.
+  void start_from(const std::string& name, const TensorSource& source);
   [[nodiscard]] Model model() const { return Model(layers); }
   [[nodiscard]] Loss loss() const { return make_loss(spec.loss, spec.shape.classes); }
   [[nodiscard]] Metric metric() const { return make_metric(spec.loss); }
@@ -77,8 +82,8 @@ bool is_built_in(const std::string& model);
 /// Whether it names a file of `millrace.export`, and not a TorchScript file.
 bool is_exported(const std::string& model);
 
-/// Builds a built-in model, with weights drawn from `seed`, or loads the file. Throws
-/// InvalidArgument.
-Network make_network(const NetworkSpec& spec, std::uint64_t seed);
+/// Builds a built-in model, or opens the file. Where it can, it leaves the parameters to be drawn
+/// or read by the processes that need them. Throws InvalidArgument.
+Network make_network(const NetworkSpec& spec);
 
 }  // namespace millrace::experiments

@@ -2,6 +2,10 @@
 
 #include <millrace/balance.h>
 
+#include <fmt/format.h>
+
+#include "experiments/cli/console.h"
+#include "experiments/training/batch_loader.h"
 #include "experiments/training/pipeline_options.h"
 #include "runtime/comm/agreement.h"
 
@@ -16,11 +20,11 @@ struct Join {
   std::optional<Plan> plan{};
 
   friend auto fields_of(Join& self) {
-    auto& [name, shape, dtype, loss, frozen] = self.network;
+    auto& [name, shape, dtype, loss, frozen, seed, has_init] = self.network;
     auto& [kind, label_smoothing, has_ignored_labels] = loss;
     return std::tie(name, shape.channels, shape.height, shape.width, shape.classes, shape.depth,
                     shape.pool_every, dtype, kind, label_smoothing, has_ignored_labels, frozen,
-                    self.options, self.lr, self.plan);
+                    seed, has_init, self.options, self.lr, self.plan);
   }
 };
 
@@ -32,20 +36,39 @@ void announce(const Config& config, const Network& model, const Options& options
   }
 }
 
-/// Its weights do not matter: each pipeline gets those of rank 0.
-Network network_for(NetworkSpec spec, const Config& config) {
+/// Rank 0 asks whether the rank has the same training samples. The answer is empty, or why not.
+struct OpenData {
+  DataSpec data{};
+
+  friend auto fields_of(OpenData& self) {
+    auto& [resolution, channels, mean, stddev, seed, steps, checksum] = self.data;
+    return std::tie(resolution, channels, mean, stddev, seed, steps, checksum);
+  }
+};
+
+Network network_for(const Join& command, const Config& config) {
+  NetworkSpec spec = command.network;
   if (!is_built_in(spec.name)) {
     spec.name = config.model;  // A file is code, which only this process's user may name.
   }
-  return make_network(spec, config.seed);
+  Network network = make_network(spec);
+  // Any weights will do for planning.
+  for (Layer& layer : network.layers) {
+    for (auto& [name, source] : layer.sources) {
+      source = spec.has_init && command.plan ? [] { return at::Tensor(); } : source;
+    }
+  }
+  return network;
 }
 
-void join(const Join& command, const Network& model, Config config) {
+void join(const Join& command, Config config, const std::shared_ptr<BatchLoader>& loader) {
+  const Network model = network_for(command, config);
   config.lr = command.lr;
   Options options = pipeline_options(config, 0);
   options.loss = model.loss();
   options.metric = model.metric();
   options = command.options.applied_to(options);
+  options.load_rows = BatchLoader::as_function(loader);
   try {
     if (command.plan) {
       Pipeline(model.model(), *command.plan, options).follow();
@@ -76,19 +99,37 @@ Pipeline pipeline_on_all_ranks(const Config& config, const Network& model, const
   return {model.model(), plan, options};
 }
 
+bool share_loading(const Config& config, const DataSpec& data) {
+  config.ranks->broadcast(OpenData{data});
+  const std::vector<std::string> obstacles = config.ranks->gather(std::string());
+  const auto first = std::ranges::find_if_not(obstacles, &std::string::empty);
+  if (first != obstacles.end()) {
+    print_notice(fmt::format("Rank 0 sends every batch, since rank {} cannot load its own: {}",
+                             first - obstacles.begin(), *first));
+  }
+  return first == obstacles.end();
+}
+
 Exit serve_rank_0(const Config& config) {
   configure_libtorch(config);
-  std::optional<Network> model;
+  std::optional<Dataset> data;
+  std::shared_ptr<BatchLoader> loader;
   while (true) {
-    const std::variant<Join, Exit> message = config.ranks->receive_any<Join, Exit>(0);
+    const auto message = config.ranks->receive_any<Join, OpenData, Exit>(0);
     if (const Exit* exit = std::get_if<Exit>(&message)) {
       return *exit;
     }
-    const Join& command = std::get<Join>(message);
-    if (!model) {
-      model = network_for(command.network, config);
+    if (const Join* command = std::get_if<Join>(&message)) {
+      join(*command, config, std::exchange(loader, nullptr));
+      continue;
     }
-    join(command, *model, config);
+    std::string obstacle;
+    try {
+      loader = BatchLoader::open(config, std::get<OpenData>(message).data, data);
+    } catch (const Error& error) {
+      obstacle = error.what();
+    }
+    config.ranks->gather(obstacle);
   }
 }
 

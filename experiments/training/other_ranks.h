@@ -5,12 +5,13 @@
 #include <string>
 
 #include "experiments/cli/config.h"
+#include "experiments/training/batch_loader.h"
 #include "experiments/training/network.h"
 
 namespace millrace::experiments {
 
-// Only rank 0 runs a program: it reads the data and writes the files. Before each collective call
-// of the library, it tells the other ranks what to call, and with which model and options.
+// Only rank 0 runs a program: it makes the decisions and manages the files. Before each collective
+// call of the library, it tells the other ranks what to call, and with which model and options.
 
 // For rank 0, or the only process.
 
@@ -21,6 +22,10 @@ Plan balance_on_all_ranks(const Config& config, const Network& model, const Batc
                           const Options& options);
 Pipeline pipeline_on_all_ranks(const Config& config, const Network& model, const Plan& plan,
                                const Options& options);
+
+/// Asks the other ranks to load their own rows in the next pipeline. False, with a notice, if one
+/// of them does not find the same data.
+bool share_loading(const Config& config, const DataSpec& data);
 
 /// Rank 0's last message.
 struct Exit {

@@ -297,7 +297,7 @@ std::string describe_schedule(const Options& options, const Plan& plan, BatchSiz
   std::string text =
       fmt::format("schedule  {}{}, {}", options.schedule, plan.schedule.empty() ? "" : " (chosen)",
                   counted(plan.stages(), "stage"));
-  if (options.schedule == "interleaved") {
+  if (plan.chunks > 1) {
     text += fmt::format(" of {}", counted(plan.chunks, "chunk"));
   }
   if (plan.replicas > 1) {

@@ -2,7 +2,6 @@
 
 #include <millrace/error.h>
 #include <millrace/pipeline.h>
-#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 
@@ -25,6 +24,20 @@ namespace {
 
 namespace fs = std::filesystem;
 
+DataSpec data_spec_of(const Experiment& experiment, const Config& config) {
+  const Dataset& data = experiment.data();
+  const Images* images = data.images(Split::train);
+  const auto [mean, stddev] =
+      experiment.task().preprocessing().normalization.value_or(Normalization());
+  return {.resolution = data.resolution(),
+          .channels = images != nullptr ? std::optional(images->channels) : std::nullopt,
+          .mean = mean,
+          .stddev = stddev,
+          .seed = config.seed,
+          .steps = experiment.steps(),
+          .checksum = data.checksum()};
+}
+
 /// Throws NonFiniteLoss if the run has diverged.
 void train_and_save(const Experiment& experiment, const TrainingJob& job, const fs::path& folder,
                     Summary& summary) {
@@ -41,12 +54,19 @@ void train_and_save(const Experiment& experiment, const TrainingJob& job, const 
   if (!job.config.trace) {
     options.trace_limit = timeline_events(job.plan, summary.microbatches);
   }
+  const auto loader = std::make_shared<BatchLoader>(
+      experiment.data(), experiment.task().preprocessing(), job.config, experiment.steps(),
+      at::Device(job.plan.devices.front()));
+  // A single replica's input is on rank 0 anyway.
+  const bool is_shared = job.plan.replicas > 1 && process_count(job.config) > 1 &&
+                         share_loading(job.config, data_spec_of(experiment, job.config));
+  options.load_rows = BatchLoader::as_function(loader);
   Pipeline pipeline = pipeline_on_all_ranks(job.config, model, job.plan, options);
   if (job.resumed) {
     pipeline.load(folder / kCheckpointFolder);
   }
 
-  TrainingLoop loop(experiment, job, folder, pipeline, summary);
+  TrainingLoop loop(experiment, job, folder, pipeline, is_shared ? nullptr : loader.get(), summary);
   const auto record_pipeline = [&, first_step = state.steps] {
     state.stage_times = job.is_finished ? job.resumed->state.stage_times : loop.stage_times();
     report_graph_obstacles(pipeline.stats().stages);
@@ -72,7 +92,7 @@ void train_and_save(const Experiment& experiment, const TrainingJob& job, const 
   if (fs::exists(folder / kWeightsFile)) {
     loop.require_sound_end();
   }
-  write_safetensors(folder / kWeightsFile, {pipeline.weights(), experiment.task().metadata()});
+  pipeline.save_weights(folder / kWeightsFile, experiment.task().metadata());
   summary.weights_saved = true;
   loop.require_sound_end();
   if (!summary.history.tests.empty() && summary.history.tests.back().step == experiment.steps()) {

@@ -9,6 +9,7 @@
 
 #include "experiments/cli/console.h"
 #include "experiments/training/weights.h"
+#include "runtime/util/safetensors.h"
 
 namespace millrace::experiments {
 namespace {
@@ -46,7 +47,7 @@ Normalization given_normalization(const Config& config, const Dataset& data) {
 }  // namespace
 
 Task::Task(const Config& config, Use use)
-    : Task(config, use, config.init.empty() ? TensorFile() : read_safetensors(config.init)) {}
+    : Task(config, use, config.init.empty() ? TensorFile() : map_safetensors(config.init)) {}
 
 Task::Task(const Config& config, Use use, const TensorFile& init)
     : config_(config),
@@ -75,11 +76,10 @@ Task::Task(const Config& config, Use use, const TensorFile& init)
 }
 
 Network Task::fresh_network() const {
-  Network model = make_network(
-      {config_.model, data_.shape_for(config_.model), preprocessing_.dtype, loss_, config_.freeze},
-      config_.seed);
+  Network model = make_network({config_.model, data_.shape_for(config_.model), preprocessing_.dtype,
+                                loss_, config_.freeze, config_.seed, !initial_weights_.empty()});
   for (const auto& [name, tensor] : initial_weights_) {
-    model.state.at(name).detach().copy_(tensor);
+    model.start_from(name, [mapped = tensor] { return mapped.clone(); });
   }
   return model;
 }

@@ -143,7 +143,7 @@ DataExpectations expectations_of(const Config& config, const TensorFile& init) {
   if (is_ours && (init.tensors.empty() || !models::is_classifier(config.model))) {
     return expected;
   }
-  const Network model = make_network({.name = config.model}, config.seed);
+  const Network model = make_network({.name = config.model});
   std::vector<std::string> names;
   for (const Layer& layer : model.layers) {
     std::ranges::transform(layer.parameters, std::back_inserter(names), &NamedTensor::name);

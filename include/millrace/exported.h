@@ -13,7 +13,9 @@ namespace millrace {
 /// Loads onto the CPU a file that Python's `millrace.export` has written. Its input is the
 /// example's tensors, in their order. The file can call only tensor operators. Throws
 /// InvalidArgument, naming the file and what is wrong with it.
-Model load_model(const std::filesystem::path& path);
+///
+/// With `defers`, the parameters are placeholders, and each process reads only its own.
+Model load_model(const std::filesystem::path& path, bool defers = false);
 
 /// Zeros with the dtypes and shapes of the example that such a file was exported with.
 std::vector<at::Tensor> load_example_input(const std::filesystem::path& path);

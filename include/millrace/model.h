@@ -3,6 +3,7 @@
 #include <millrace/value.h>
 
 #include <functional>
+#include <map>
 #include <memory>
 #include <string>
 #include <type_traits>
@@ -13,6 +14,14 @@ class Sequential;
 }
 
 namespace millrace {
+
+/// Gives a new CPU tensor with the same numbers at each call and in each process. In another rank
+/// than 0 it may give an undefined one, and rank 0 then sends its own.
+using TensorSource = std::function<at::Tensor()>;
+
+/// A tensor with that shape and dtype that takes no memory, and is NaN throughout.
+at::Tensor placeholder(at::IntArrayRef shape, at::ScalarType dtype = at::kFloat);
+bool is_placeholder(const at::Tensor& tensor);
 
 struct NamedTensor {
   /// As in `state_dict()`: "blocks.0.weight". No other tensor of the model has this name.
@@ -45,6 +54,9 @@ struct Layer {
   std::vector<NamedTensor> buffers{};
   /// The switches that `forward` reads. One that also sets others comes before them.
   std::vector<std::shared_ptr<TrainingMode>> modes{};
+  /// By name, the sources of the parameters that are placeholders. Such a parameter comes into
+  /// being only in the processes whose stages use it, and stays there after a drain.
+  std::map<std::string, TensorSource> sources{};
   /// Throws InvalidArgument for an input that `forward` cannot take. For the first layer, `push`
   /// calls it on each micro-batch, and so refuses the batch without harm to the pipeline.
   std::function<void(const Value& input, bool trains)> check_input{};
@@ -58,8 +70,8 @@ std::vector<Layer> flatten(const torch::nn::Sequential& net);
 /// Model share their tensors.
 class Model {
  public:
-  /// Throws InvalidArgument if there are no layers, one has no `forward`, or a tensor is undefined
-  /// or has another's name.
+  /// Throws InvalidArgument if there are no layers, one has no `forward`, or a tensor is undefined,
+  /// has another's name, or is a placeholder without a source.
   explicit Model(std::vector<Layer> layers);
 
   /// Takes a `torch::nn::Sequential`, or whatever converts to one. The layers are its children,

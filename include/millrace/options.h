@@ -60,8 +60,9 @@ struct Options {
   Loss loss{};
   Optimizer optimizer = Adam{};
   /// Asynchronous: "online", "pipedream", "partime". Exact (synchronous): "sequential" (one stage),
-  /// "gpipe", "1f1b", "interleaved", "zero-bubble". With "auto", `balance()` picks the fastest
-  /// exact one that fits in memory, with or without recomputation, and records that in the plan.
+  /// "gpipe", "1f1b", "interleaved", "zero-bubble", "zbv", "v-half". With "auto", `balance()` picks
+  /// the fastest exact one that fits in memory, with or without recomputation, and records that in
+  /// the plan.
   std::string schedule = "online";
   /// Empty: the GPUs if there are any, else the CPU. Otherwise {"cpu"}, {"cuda"} or a list such as
   /// {"cuda:0", "cuda:1"}. Neighbouring stages share a device when there are too few.
@@ -73,7 +74,8 @@ struct Options {
   /// into micro-batches of at least 16, and at most two per stage. In token sequences each labelled
   /// token counts as a sample, and the limit is four per stage. In all other cases it chooses 1.
   int microbatches = 0;
-  /// How many chunks of the model each stage has. 0: 2 under "interleaved", else 1.
+  /// How many chunks of the model each stage has. 0: 2 under "interleaved", "zbv" and "v-half",
+  /// else 1.
   int chunks = 0;
   /// The compute threads of all CPU stages together; each gets at least one. 0: as many as the
   /// process may use.
@@ -142,6 +144,9 @@ struct Options {
   /// For `balance()`: reports its progress in a few words, at each layer and each timed run. It may
   /// be called from any thread, but only from one at a time.
   std::function<void(const std::string& progress)> on_planning{};
+  /// For `Pipeline::push_rows`: gives `count` rows of a batch, from `first` on. Each process calls
+  /// it for the rows that its own stages take, on the thread that is in the call or in `follow`.
+  std::function<Batch(std::int64_t batch, std::int64_t first, std::int64_t count)> load_rows{};
 };
 
 }  // namespace millrace

@@ -1,6 +1,7 @@
 #pragma once
 
 #include <millrace/checkpoint.h>
+#include <millrace/defaults.h>
 #include <millrace/model.h>
 #include <millrace/options.h>
 #include <millrace/plan.h>
@@ -94,6 +95,11 @@ class Pipeline {
   /// Like `push`, but returns nothing instead of blocking if the pipeline is full.
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
 
+  /// Like `push` for a training batch of that size, but each process gets the rows that its own
+  /// stages take from `Options::load_rows`, which is given `batch`. No data then passes between the
+  /// processes. The result is that of pushing the whole batch.
+  std::int64_t push_rows(std::int64_t batch, BatchSize size);
+
   /// Trains on the push `index`, which had no target, from the activations that it has kept; see
   /// `Options::max_unlabelled`. That gives a second result with this index, a loss and no outputs.
   /// Returns false, and does nothing, if the push no longer waits: it has made room for a later
@@ -104,7 +110,8 @@ class Pipeline {
   std::optional<Result> pop(std::chrono::nanoseconds timeout);
   std::optional<Result> try_pop();
 
-  /// Finishes all work: every result can be popped, and the model holds the trained weights.
+  /// Finishes all work: every result can be popped, and the model holds the trained weights. Those
+  /// with a source stay in the processes that have them.
   void drain();
 
   /// Runs batches in `eval()` mode on the current weights. Does not drain, and does not affect the
@@ -122,6 +129,10 @@ class Pipeline {
   /// the pipeline stays usable.
   void save(const std::filesystem::path& folder, const std::string& notes = {},
             const std::map<std::string, std::string>& metadata = {});
+  /// Drains, and writes the parameters and buffers to a safetensors file, atomically. As in `save`,
+  /// no process has to hold them all. Throws Error.
+  void save_weights(const std::filesystem::path& path,
+                    const std::map<std::string, std::string>& metadata = {});
   /// Drains, and restores all that `save` wrote. The plan and the schedule may differ. Throws
   /// InvalidArgument for a checkpoint that is missing, damaged, or of another model or kind of
   /// optimizer.

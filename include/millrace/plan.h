@@ -7,15 +7,20 @@
 
 namespace millrace {
 
+/// Chunks are dealt out to the stages in turn; in a V, the second turn goes back up.
+constexpr int stage_of_chunk(int chunk, int stages, bool v_shaped) {
+  return v_shaped && chunk >= stages ? (2 * stages) - 1 - chunk : chunk % stages;
+}
+
 /// Where a model is cut and where the chunks run. `balance()` makes one; so can you:
 /// `Plan{.balance = {3, 3, 3, 5}}`.
 struct Plan {
-  /// How many layers each chunk has, in order. Chunk `i` belongs to stage `i % stages()`.
+  /// How many layers each chunk has, in order.
   std::vector<int> balance{};
   /// One device per stage, replica by replica: "cpu" or "cuda:N". May be empty; `Options::devices`,
   /// if given, wins.
   std::vector<std::string> devices{};
-  /// Chunks per stage; more than 1 only under the `interleaved` schedule.
+  /// Chunks per stage; 2 under `zbv` and `v-half`, and any number under `interleaved`.
   int chunks = 1;
   /// Keep 4-D inputs and weights channels-last. This breaks modules that call `view()`.
   bool channels_last = false;
@@ -38,10 +43,13 @@ struct Plan {
   /// Between GPUs of one process, peer copies were measured to be faster than NCCL.
   /// `Options::link`, if given, wins.
   bool peer_copies = false;
+  /// Whether the first and the last chunk share a stage. For information: the schedule decides.
+  bool v_shaped = false;
 
   [[nodiscard]] int stages() const {
     return chunks > 0 ? static_cast<int>(balance.size()) / chunks : 0;
   }
+  [[nodiscard]] int stage_of(int chunk) const { return stage_of_chunk(chunk, stages(), v_shaped); }
   bool operator==(const Plan&) const = default;
 };
 

@@ -70,7 +70,7 @@ struct CutTimings {
 
   // Medians over the turns.
   [[nodiscard]] double step_seconds() const;
-  [[nodiscard]] double stage_seconds(int stage, int stages) const;
+  [[nodiscard]] double stage_seconds(int stage, const Plan& plan) const;
 
   /// The median of this cut's step time over the other's in the same turn. That holds steady even
   /// when the machine's speed drifts.

@@ -33,4 +33,13 @@ std::vector<std::string> load_weights(const Model& model,
                                       const std::map<std::string, at::Tensor>& weights,
                                       bool partial = false);
 
+/// Reads only the headers of a safetensors file, or of a folder with `model.safetensors` or Hugging
+/// Face's index of several. Gives a source for each of the `wanted` names, and ignores the files'
+/// other tensors. Throws InvalidArgument if one is missing or of another shape.
+std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& path,
+                                                   const std::map<std::string, at::Tensor>& wanted);
+
+/// Reads the buffers from such files, and makes the parameters placeholders with those sources.
+Model with_weights_from(std::vector<Layer> layers, const std::filesystem::path& path);
+
 }  // namespace millrace

@@ -36,7 +36,7 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
             .first_layer = layer,
             .memory = dry_run.memory,
             .channels_last = dry_run.channels_last},
-      scratch_(spec_.layers(), spec_.memory, spec_.channels_last),
+      scratch_(spec_.layers(), spec_.memory, spec_.channels_last, deferred_in(spec_.model)),
       state_(spec_),
       executor_(spec_, state_, no_versions_) {
   state_.place();
@@ -134,15 +134,25 @@ void run_as_a_stage(Backend& backend, at::Device device, int threads,
   done.get();
 }
 
-ScratchState::ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last) {
+ScratchState::ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last,
+                           std::span<const Deferred> deferred) {
   const c10::InferenceMode normal_tensors(false);
+  const auto copy_of = [&](const at::Tensor& parameter) {
+    if (!is_placeholder(parameter)) {
+      return placed(parameter, memory, channels_last, /*copy=*/true);
+    }
+    const auto found = std::ranges::find_if(
+        deferred, [&](const Deferred& each) { return each.tensor.is_same(parameter); });
+    return found == deferred.end() ? parameter.variable_data()
+                                   : placed(found->make(), memory, channels_last, /*copy=*/false);
+  };
   std::unordered_set<const void*> seen;
   // All copies first, so that running out of memory leaves the layers untouched.
   for (const Layer& layer : layers) {
     for (const NamedTensor& parameter : layer.parameters) {
       const at::Tensor& tensor = parameter.tensor;
       if (seen.insert(tensor.unsafeGetTensorImpl()).second) {
-        swaps_.emplace_back(tensor, placed(tensor, memory, channels_last, /*copy=*/true));
+        swaps_.emplace_back(tensor, copy_of(tensor));
         if (tensor.requires_grad()) {
           trainable_.push_back(parameter);
         }

@@ -8,6 +8,7 @@
 
 #include "runtime/device/backend.h"
 #include "runtime/model/autograd.h"
+#include "runtime/model/deferred.h"
 #include "runtime/model/layers.h"
 #include "runtime/model/losses.h"
 #include "runtime/stage/eager_executor.h"
@@ -17,7 +18,9 @@ namespace millrace {
 /// Points some layers' parameters and buffers at copies on a device, for as long as it lives.
 class ScratchState {
  public:
-  ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last);
+  /// A placeholder is made from its source in `deferred`, and otherwise stays one.
+  ScratchState(std::span<const Layer> layers, at::Device memory, bool channels_last,
+               std::span<const Deferred> deferred = {});
   ~ScratchState() { swap(); }
   ScratchState(const ScratchState&) = delete;
   ScratchState& operator=(const ScratchState&) = delete;

@@ -44,7 +44,7 @@ double ChunkSeconds::* part_of(Op op) {
 
 double state_bytes(const PipelineSpec& spec, int stage) {
   double bytes = 0;
-  for (int chunk = stage; chunk < spec.topology.chunks(); chunk += spec.topology.stages) {
+  for (const int chunk : spec.topology.chunks_of(stage)) {
     std::set<const void*> seen;
     for_each_tensor(spec.layers_of(chunk), [&](const NamedTensor& named) {
       const bool is_new = seen.insert(named.tensor.unsafeGetTensorImpl()).second;

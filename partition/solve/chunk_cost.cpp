@@ -36,10 +36,15 @@ ChunkCost::ChunkCost(const Profile& profile, const Candidate& candidate,
     }
   }
   weight_stash_ += std::max(trial_steps_ - 1, 0) + topology.max_unlabelled;
-  if (topology.stages > 1) {
-    link_in_ = chunk > 0 ? &candidate.device_of(chunk - 1).link : nullptr;
-    link_out_ = topology.is_last(chunk) ? nullptr : &candidate.device_of(chunk).link;
-  }
+  // A stage's link leads to the next stage, also for what goes back up a V.
+  const auto link_after = [&](int sender) -> const LinkProfile* {
+    const int from = topology.stage_of(sender);
+    const int to = topology.stage_of(sender + 1);
+    return from == to ? nullptr
+                      : &candidate.devices[topology.v_shaped ? std::min(from, to) : from].link;
+  };
+  link_in_ = chunk > 0 ? link_after(chunk - 1) : nullptr;
+  link_out_ = topology.is_last(chunk) ? nullptr : link_after(chunk);
 }
 
 void ChunkCost::add_layer() {

@@ -109,9 +109,11 @@ double CostModel::simulate_step(const std::vector<int>& balance,
     }
   };
   const auto duration = [&](const Action& action) {
-    double seconds = chunks[action.work.chunk].seconds(action.op);
-    for (int chunk = action.work.chunk + topology.stages;
-         action.op == Op::reduce && chunk < topology.chunks(); chunk += topology.stages) {
+    if (action.op != Op::reduce) {
+      return chunks[action.work.chunk].seconds(action.op);
+    }
+    double seconds = 0;
+    for (const int chunk : topology.chunks_of(action.work.chunk)) {
       seconds += chunks[chunk].seconds(Op::reduce);
     }
     return seconds;

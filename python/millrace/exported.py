@@ -14,7 +14,14 @@ from .errors import NotExportable
 from .graph import Graph
 from .layers import State, allow_one_row, write_graph
 from .losses import NotAdditive, Totals, with_totals
-from .scratch import Substitute, cpu_copy, named_state, random_weights, scratch_state
+from .scratch import (
+    Substitute,
+    cpu_copy,
+    free_random_weights,
+    named_state,
+    random_weights,
+    scratch_state,
+)
 from .structure import Structure
 from .tracing import Function, trace
 
@@ -97,6 +104,8 @@ class Exported:
                 self._compare(training, [batch], self._random_weights, needs_finite=True)
             except NotExportable as error:
                 return f"{refusal}. With these shapes, {error}"
+            finally:
+                free_random_weights()
             self._proven.add(shapes)
         return None
 

@@ -175,18 +175,18 @@ def _number_repeated_names(layers: list[dict[str, Any]]) -> None:
 
 
 def _assign_state(layers: list[dict[str, Any]], state: Mapping[str, State]) -> None:
-    """Each layer lists what it uses, and the first to use a tensor lists all its names."""
+    """Each layer lists what it uses. A tied tensor's names are dealt out among its users."""
     users = defaultdict(list)
     for layer in layers:
         layer["parameters"], layer["buffers"] = [], []
         for key in dict.fromkeys(layer["training"]["tensors"] + layer["evaluation"]["tensors"]):
             users[key].append(layer)
     for key, each in state.items():
-        for order, layer in enumerate(users[key] or layers[-1:]):
-            layer["parameters" if each.is_parameter else "buffers"] += [
-                {"name": name, "tensor": key} | ({"trainable": True} if each.trainable else {})
-                for name in (each.names if order == 0 else each.names[:1])
-            ]
+        own = users[key] or layers[-1:]
+        for order in range(max(len(own), len(each.names))):
+            entry = {"name": each.names[min(order, len(each.names) - 1)], "tensor": key}
+            kind = "parameters" if each.is_parameter else "buffers"
+            own[min(order, len(own) - 1)][kind].append(entry | {"trainable": each.trainable})
 
 
 def _guards_of(graph: Graph) -> dict[str, Any]:

@@ -45,6 +45,8 @@ class Totals:
     def __init__(self, stored: dict[str, Tensor]) -> None:
         self.stored = stored
         self.layers: dict[str, _C.Layer] = {}
+        #: Whether the loss is one sum over one count, which then adds up over any parts of a batch.
+        self.is_single_mean = True
 
     def column_for(self, graph: Graph) -> int:
         """Column 0 has the number of rows."""
@@ -72,6 +74,9 @@ def with_totals(
     """
     rewriter = _Rewriter(graph, [*learned, *graph.inputs[:outputs]], outputs, totals)
     rewriter.visit(loss)
+    totals.is_single_mean &= (
+        rewriter.reductions == 1 and len(totals.layers) == 1 and rewriter.divides_by_count
+    )
     if not rewriter.rewritten:
         return None
     nodes = [new for node in graph.nodes for new in rewriter.rewritten.get(node, [node])]
@@ -91,6 +96,8 @@ class _Rewriter:
         self.input = Value(torch.float64, example_shape=(0, 0))
         self.rewritten: dict[Node, list[Node]] = {}
         self.visited: set[Value] = set()
+        self.reductions = 0
+        self.divides_by_count = False
 
     def is_learned(self, operand: Any) -> bool:
         return isinstance(operand, Value) and operand.memory in self.learned
@@ -131,11 +138,14 @@ class _Rewriter:
             if not self.is_learned(args[name]) and (whole := self.whole(nodes, args[name])):
                 args[name] = call(nodes, aten.to.dtype, whole, node.results[0].dtype)
         if nodes:
+            self.totals.is_single_mean = False
             self.substitute(node, [*nodes, replace(node, args=args)])
 
     def rewrite_reduction(self, node: Node, reduced: Value) -> None:
         is_sum = node.name == "sum" or node.args.get("reduction", _MEAN) == _SUM
         count = None if is_sum else self.count_for(node, reduced)
+        self.reductions += 1
+        self.divides_by_count = count is not None
         if not is_sum and count is None:
             return
         (result, *others) = node.results

@@ -32,10 +32,7 @@ class Model:
         find_loss: Callable[[Structure], int] | None = None,
         allows_python: bool = True,
     ) -> None:
-        if not isinstance(module, nn.Module):
-            raise InvalidArgument(f"the model is a {type(module).__name__}; give an nn.Module")
-        # torch.compile wraps the module, and the names in its state_dict() with it.
-        self.module = module = getattr(module, "_orig_mod", module)
+        self.module = module
         for name, tensor in named_state(module):
             if nn.parameter.is_lazy(tensor):
                 raise InvalidArgument(f"'{name}' has no shape yet; run the model once first")

@@ -29,7 +29,8 @@ def balance(
     It takes the arguments of `Pipeline`, and changes nothing.
     """
     job = Job(model, example, loss, optimizer, options)
-    with job.others_frozen():
+    with job.others_frozen(), ExitStack() as afterwards:
+        afterwards.callback(job.deferred.hide_placeholders)
         return Plan._from_native(_C.balance(job.model.layers, job.sample, job.options))
 
 
@@ -59,13 +60,14 @@ class Pipeline:
             optimizer: torch.optim's SGD, Adam, AdamW or Adadelta, which is read at each push. By
                 default Adam.
             plan: by default, what `balance` gives.
-            options: the fields of the C++ `Options`, such as `stages` and `schedule`.
+            options: the fields of the C++ `Options`, such as `stages` and `schedule`; and
+                `weights`, a safetensors file or Hugging Face's folder of them to start from.
         """
         if plan is not None and not isinstance(plan, Plan):
             raise InvalidArgument(f"the plan is a {type(plan).__name__}; give a millrace.Plan")
         self._job = job = Job(model, example, loss, optimizer, options)
-        self._is_leading = job.options.alone or _C.rank() == 0
-        with ExitStack() as cleanup:
+        with ExitStack() as cleanup, ExitStack() as afterwards:
+            afterwards.callback(job.deferred.hide_placeholders)
             cleanup.enter_context(job.others_frozen())
             native_plan = (
                 plan._to_native() if plan else _C.balance(job.model.layers, job.sample, job.options)
@@ -107,6 +109,15 @@ class Pipeline:
         """Like `push`, but returns None instead of blocking."""
         with self._calls.enter() as native:
             return native.try_push(*self._prepare(native, input, target))
+
+    def push_rows(self, batch: int, rows: int) -> int:
+        """Like `push` for a batch of that many rows, of which each process loads only its own.
+
+        They come from the option `load_rows(batch, first, count)`, as `(input, target)`.
+        """
+        with self._calls.enter() as native:
+            self._follow_the_user(native)
+            return native.push_rows(batch, rows, self._job.sample)
 
     def label(self, index: int, target: Any) -> bool:
         """Under `max_unlabelled`, trains on an earlier push. False if that no longer waits."""
@@ -168,6 +179,13 @@ class Pipeline:
         with self._calls.enter() as native:
             native.save(folder, notes, dict(metadata or {}))
 
+    def save_weights(
+        self, path: str | PathLike[str], metadata: Mapping[str, str] | None = None
+    ) -> None:
+        """Drains, and writes one safetensors file, which no process has to hold whole."""
+        with self._calls.enter() as native:
+            native.save_weights(path, dict(metadata or {}))
+
     def load(self, folder: str | PathLike[str]) -> Checkpoint:
         """Drains, and restores what `save` wrote. The rates stay those of your optimizer."""
         with self._calls.enter() as native:
@@ -195,15 +213,20 @@ class Pipeline:
     def _prepare(
         self, native: _C.Pipeline, inputs: Any, target: Any
     ) -> tuple[list[Tensor], list[Tensor]]:
-        job = self._job
         # Only rank 0's data counts.
-        batch = job.batch_of(inputs, target) if self._is_leading else ([], [])
+        batch = self._job.batch_of(inputs, target) if self._job.is_leading else ([], [])
+        self._follow_the_user(native)
+        return batch
+
+    def _follow_the_user(self, native: _C.Pipeline) -> None:
+        """Takes over the changes to modes, frozen parameters and rates."""
+        job = self._job
         if (training := job.model.wants_training()) != job.model.is_training:
             native.drain()
             job.model.train(training)
+        job.deferred.pass_on_freezing()
         if job.optimizer:
             job.optimizer.send_changes(native)
-        return batch
 
     def _result_of(self, fields: dict[str, Any]) -> Result:
         model, tensors = self._job.model, fields["output"]

@@ -60,6 +60,7 @@ class Plan:
     advised_microbatches: int = 0
     replicas: int = 1
     peer_copies: bool = False
+    v_shaped: bool = False
 
     @property
     def stages(self) -> int:
@@ -86,14 +87,15 @@ class Plan:
                     names[0],
                     names[-1],
                     f"{sum(self.parameters[start:end]):,}" if self.parameters else "",
-                    f"{1000 * self.seconds[chunk]:.3g}" if self.seconds else "",
+                    f"{1000 * self.seconds[chunk]:,.1f}" if self.seconds else "",
                 )
             )
         widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
         return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)
 
     def _stage_of(self, chunk: int) -> int:
-        return chunk % self.stages
+        goes_back = self.v_shaped and chunk >= self.stages
+        return 2 * self.stages - 1 - chunk if goes_back else chunk % self.stages
 
     def _to_native(self) -> _C.Plan:
         native = _C.Plan()

@@ -12,6 +12,8 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from . import _C
+
 #: Gives the tensor to use in place of a parameter or a buffer.
 Substitute = Callable[[Tensor], Tensor]
 
@@ -23,6 +25,9 @@ def named_state(module: nn.Module) -> Iterator[tuple[str, Tensor]]:
 
 
 def cpu_copy(tensor: Tensor) -> Tensor:
+    """A parameter that does not exist yet gets random numbers."""
+    if _C.is_placeholder(tensor):
+        return _random_weight(tensor.shape, tensor.dtype).detach()
     return tensor.detach().to("cpu", copy=True)
 
 
@@ -56,6 +61,10 @@ def _random_weight(shape: torch.Size, dtype: torch.dtype) -> Tensor:
     return weight.uniform_(-bound, bound, generator=generator)
 
 
+def free_random_weights() -> None:
+    _random_weight.cache_clear()
+
+
 def host_random_state() -> Any:
     """That of Python's generator, and of NumPy's if it is in use."""
     numpy = sys.modules.get("numpy")
@@ -76,7 +85,6 @@ def scratch_state(
             other = substitute(tensor)
             is_parameter = isinstance(tensor, nn.Parameter)
             substitutes[key] = nn.Parameter(other, tensor.requires_grad) if is_parameter else other
-        _random_weight.cache_clear()
         for module in root.modules():
             attributes = vars(module)
             stack.callback(_restore, attributes, dict(attributes))

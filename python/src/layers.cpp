@@ -3,6 +3,7 @@
 #include <millrace/error.h>
 #include <millrace/exported.h>
 #include <millrace/model.h>
+#include <millrace/safetensors.h>
 
 #include "python/src/bindings.h"
 
@@ -70,6 +71,18 @@ void on_refusal(Layer& layer, py::object judge) {
   };
 }
 
+/// Each source gives a tensor, or None for one that only rank 0 can make.
+void take_sources(Layer& layer, const py::dict& by_name) {
+  for (const auto& [name, parameter] : layer.parameters) {
+    if (by_name.contains(name)) {
+      layer.sources[name] = [call = shared(by_name[name.c_str()])] {
+        const py::gil_scoped_acquire gil;
+        return (*call)().cast<std::optional<at::Tensor>>().value_or(at::Tensor());
+      };
+    }
+  }
+}
+
 }  // namespace
 
 void bind_layers(py::module_& module) {
@@ -88,7 +101,12 @@ void bind_layers(py::module_& module) {
                mode->train(on);
              }
            })
-      .def("on_refusal", &on_refusal);
+      .def("on_refusal", &on_refusal)
+      .def("take_sources", &take_sources);
+  module.def("placeholder",
+             [](const at::Tensor& like) { return placeholder(like.sizes(), like.scalar_type()); });
+  module.def("is_placeholder", &is_placeholder);
+  module.def("weight_sources", &weight_sources);
   module.def("import_graph", &import_graph, WithoutGil());
   module.def("without_last_tensor", [] {
     return Layer{.forward = [](const Value& input) {

@@ -35,6 +35,20 @@ auto on_output_and_target(std::vector<Layer> layers) {
   };
 }
 
+/// What a micro-batch of a loss counts by.
+enum class Weighing : std::uint8_t { rows_if_checked, rows, totals };
+
+Loss::Weight weight_for(Weighing weighing) {
+  if (weighing != Weighing::totals) {
+    return weighing == Weighing::rows ? Loss::Weight(count_rows) : Loss::Weight();
+  }
+  // Each row of the last target has the rows that were loaded together, and their loss's divisor.
+  return [](const Value& target) {
+    const at::Tensor row = target.tensors().back()[0];
+    return count_rows(target) * row[1].item<double>() / row[0].item<double>();
+  };
+}
+
 /// A pipeline that Python may close at any time, and from any thread.
 class Handle {
  public:
@@ -96,6 +110,10 @@ void bind_choices(py::module_& module) {
       .value("automatic", Layout::automatic)
       .value("contiguous", Layout::contiguous)
       .value("channels_last", Layout::channels_last);
+  py::enum_<Weighing>(module, "Weighing", py::module_local())
+      .value("rows_if_checked", Weighing::rows_if_checked)
+      .value("rows", Weighing::rows)
+      .value("totals", Weighing::totals);
   py::enum_<OnNonFinite>(module, "OnNonFinite", py::module_local())
       .value("stop", OnNonFinite::stop)
       .value("skip", OnNonFinite::skip);
@@ -150,14 +168,18 @@ void bind_options(py::module_& module) {
              };
            })
       .def("set_loss",
-           [](Options& options, std::vector<Layer> layers, bool is_mean_over_rows) {
-             options.loss = {on_output_and_target(std::move(layers)),
-                             is_mean_over_rows ? Loss::Weight(count_rows) : Loss::Weight()};
+           [](Options& options, std::vector<Layer> layers, Weighing weighing) {
+             options.loss = {on_output_and_target(std::move(layers)), weight_for(weighing)};
            })
       .def("take_loss_from_output",
-           [](Options& options, std::size_t position) {
+           [](Options& options, std::size_t position, Weighing weighing) {
              options.loss = {[=](const Value& output) { return output.tensors().at(position); },
-                             count_rows};
+                             weight_for(weighing)};
+           })
+      .def("set_loader",
+           [](Options& options,
+              const std::function<TensorBatch(std::int64_t, std::int64_t, std::int64_t)>& load) {
+             options.load_rows = [load](auto... place) { return batch_of(load(place...)); };
            })
       .def("set_metric", [](Options& options, std::vector<Layer> layers) {
         options.metric = on_output_and_target(std::move(layers));
@@ -180,6 +202,7 @@ void bind_plan(py::module_& module) {
       .MILLRACE_FIELD(advised_microbatches)
       .MILLRACE_FIELD(replicas)
       .MILLRACE_FIELD(peer_copies)
+      .MILLRACE_FIELD(v_shaped)
       .def("to_json", py::overload_cast<const Plan&>(&to_json))
       .def_static("from_json", &plan_from_json);
   module.def("balance", [](const std::vector<Layer>& layers, const TensorBatch& sample,
@@ -219,6 +242,12 @@ void bind_handle(py::module_& module) {
       .def("close", &Handle::close)
       .def("push", on_a_batch(&Pipeline::push))
       .def("try_push", on_a_batch(&Pipeline::try_push))
+      .def("push_rows",
+           [](Handle& handle, std::int64_t batch, std::int64_t rows, const TensorBatch& example) {
+             const BatchSize size{rows, size_to_split(batch_of(example)).samples_per_row};
+             return forwarded<std::int64_t, BatchSize>(&Pipeline::push_rows)(handle, batch, size);
+           })
+      .def("save_weights", forwarded<Path, Metadata>(&Pipeline::save_weights))
       .def("drain", forwarded<>(&Pipeline::drain))
       .def("follow", forwarded<>(&Pipeline::follow))
       .def("weights", forwarded<>(&Pipeline::weights))

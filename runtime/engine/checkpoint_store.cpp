@@ -1,7 +1,6 @@
 #include "runtime/engine/checkpoint_store.h"
 
 #include <millrace/error.h>
-#include <millrace/safetensors.h>
 
 #include <fmt/format.h>
 
@@ -17,7 +16,6 @@ namespace {
 
 /// What checkpoint.json holds.
 struct Manifest {
-  /// Without its tensors.
   Snapshot snapshot{};
   /// In the names of the tensors' files, which thus never replace those of the last checkpoint.
   std::int64_t generation = 0;
@@ -109,13 +107,6 @@ std::int64_t generation_in(const std::string& name) {
   return is_ours ? generation : 0;
 }
 
-std::uint32_t write_part(const fs::path& path, const TensorMap& tensors,
-                         std::map<std::string, std::string> metadata = {}) {
-  metadata.emplace("format", "pt");
-  write_safetensors(path, {tensors, std::move(metadata)});
-  return io::checksum_of(path);
-}
-
 std::optional<Manifest> read_intact_manifest(const fs::path& folder) {
   if (!has_checkpoint(folder)) {
     return std::nullopt;
@@ -147,7 +138,7 @@ bool has_checkpoint(const fs::path& folder) {
 }
 
 void write_snapshot(const fs::path& folder, const Snapshot& snapshot,
-                    const std::map<std::string, std::string>& weights_metadata) {
+                    c10::function_ref<void(StatePart, const fs::path&)> write_part) {
   io::create_folder(folder);
   std::error_code ignored;
   for (const fs::path& file : leftovers_in(folder)) {
@@ -160,8 +151,10 @@ void write_snapshot(const fs::path& folder, const Snapshot& snapshot,
   const fs::path weights = folder / part_name(kWeightsPart, manifest.generation);
   const fs::path optimizer = folder / part_name(kOptimizerPart, manifest.generation);
   try {
-    manifest.weights_checksum = write_part(weights, snapshot.weights, weights_metadata);
-    manifest.optimizer_checksum = write_part(optimizer, snapshot.optimizer_state);
+    write_part(StatePart::weights, weights);
+    manifest.weights_checksum = io::checksum_of(weights);
+    write_part(StatePart::optimizer, optimizer);
+    manifest.optimizer_checksum = io::checksum_of(optimizer);
   } catch (const Error&) {
     fs::remove(weights, ignored);  // A full disk needs the room.
     throw;
@@ -175,18 +168,14 @@ void write_snapshot(const fs::path& folder, const Snapshot& snapshot,
   }
 }
 
-Snapshot read_snapshot(const fs::path& folder) {
+StoredSnapshot read_snapshot(const fs::path& folder) {
   std::optional<Manifest> manifest = read_intact_manifest(folder);
   if (!manifest) {
     throw InvalidArgument(
         fmt::format("there is no checkpoint in {}: it has no {}", folder.string(), kManifestFile));
   }
-  const auto read_part = [&](std::string_view part) {
-    return read_safetensors(folder / part_name(part, manifest->generation)).tensors;
-  };
-  manifest->snapshot.weights = read_part(kWeightsPart);
-  manifest->snapshot.optimizer_state = read_part(kOptimizerPart);
-  return std::move(manifest->snapshot);
+  return {manifest->snapshot, folder / part_name(kWeightsPart, manifest->generation),
+          folder / part_name(kOptimizerPart, manifest->generation)};
 }
 
 std::optional<Checkpoint> find_checkpoint(const fs::path& folder) {

@@ -3,6 +3,8 @@
 #include <millrace/checkpoint.h>
 #include <millrace/pipeline.h>
 
+#include <c10/util/FunctionRef.h>
+
 #include <filesystem>
 #include <map>
 #include <string>
@@ -14,7 +16,10 @@
 
 namespace millrace {
 
-/// All that a pipeline remembers after a drain. Its tensors are on the CPU.
+/// The two files of tensors.
+enum class StatePart : std::uint8_t { weights, optimizer };
+
+/// All that a pipeline remembers after a drain, but for its tensors.
 struct Snapshot {
   Checkpoint about{};
   /// Without the stages' times.
@@ -23,15 +28,20 @@ struct Snapshot {
   /// The learning rate, before `Options::lr_schedule` scales it.
   double lr = 0;
   std::string optimizer{};
-  /// Parameters and buffers.
-  TensorMap weights{};
-  TensorMap optimizer_state{};
 };
 
-/// Whatever happens meanwhile, the folder holds the earlier checkpoint or this one. Throws Error.
+/// Whatever happens meanwhile, the folder holds the earlier checkpoint or this one. `write_part`
+/// must write that file atomically. Throws Error.
 void write_snapshot(const std::filesystem::path& folder, const Snapshot& snapshot,
-                    const std::map<std::string, std::string>& weights_metadata = {});
-/// Throws InvalidArgument, naming what is missing or damaged.
-Snapshot read_snapshot(const std::filesystem::path& folder);
+                    c10::function_ref<void(StatePart, const std::filesystem::path&)> write_part);
+
+struct StoredSnapshot {
+  Snapshot snapshot;
+  std::filesystem::path weights;
+  std::filesystem::path optimizer;
+};
+
+/// Checks the files' checksums. Throws InvalidArgument, naming what is missing or damaged.
+StoredSnapshot read_snapshot(const std::filesystem::path& folder);
 
 }  // namespace millrace

@@ -68,11 +68,11 @@ void Chunk::give_back() {
   }
 }
 
-void Chunk::import_optimizer(const TensorMap& saved) {
+void Chunk::forget_optimizer() {
   // The optimizer's state gets new memory.
   drop_recording();
   optimizer_.restart();
-  optimizer_.updater().import_state(saved, state_.data());
+  optimizer_.updater().forget_state();
 }
 
 std::vector<int> Chunk::trainable() const {

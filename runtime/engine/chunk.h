@@ -38,7 +38,7 @@ class Chunk {
   void give_back();
 
   /// Call it between `take` and the first job.
-  void import_optimizer(const TensorMap& saved);
+  void forget_optimizer();
 
   [[nodiscard]] int replica() const { return replica_; }
   [[nodiscard]] int index() const { return spec_.index; }

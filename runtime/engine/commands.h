@@ -1,7 +1,10 @@
 #pragma once
 
 #include "runtime/comm/serialize.h"
+#include "runtime/engine/checkpoint_store.h"
 #include "runtime/engine/job.h"
+#include "runtime/engine/microbatch.h"
+#include "runtime/util/safetensors.h"
 
 // The messages on a pipeline's ControlChannel.
 
@@ -41,15 +44,49 @@ struct Settle {
   friend auto fields_of(Settle& self) { return std::tie(self.gives_model_back, self.counters); }
 };
 
-// These two are answered by a TensorMap.
-struct CopyWeights {};
-struct ExportOptimizer {};
+/// Answered by a TensorMap.
+struct CopyWeights {
+  bool with_deferred = false;
 
-/// Answered by Done.
-struct ImportOptimizer {
-  TensorMap state{};
+  friend auto fields_of(CopyWeights& self) { return std::tie(self.with_deferred); }
+};
 
-  friend auto fields_of(ImportOptimizer& self) { return std::tie(self.state); }
+/// Answered by RowsLoaded. The rank keeps the rows for the next job that is loaded locally.
+struct LoadRows {
+  RowRequest request{};
+
+  friend auto fields_of(LoadRows& self) {
+    return std::tie(self.request.batch, self.request.rows, self.request.microbatches);
+  }
+};
+
+/// One step of moving tensors to or from a rank. StateAnswer says what comes back.
+struct StateRequest {
+  enum class Kind : std::uint8_t {
+    list_deferred,
+    make_deferred,
+    /// The entries may be infinite.
+    check_finite,
+    describe,
+    /// Into the file, if the rank sees it.
+    write,
+    /// From the file, if the rank sees one with those checksums.
+    read,
+    fetch,
+    put,
+    forget_optimizer,
+  };
+
+  Kind kind{};
+  StatePart part{};
+  std::string path{};
+  /// Which tensors, and where they are in the file.
+  std::vector<TensorEntry> entries{};
+  TensorMap tensors{};
+
+  friend auto fields_of(StateRequest& self) {
+    return std::tie(self.kind, self.part, self.path, self.entries, self.tensors);
+  }
 };
 
 /// What a method of Pipeline returns on the other ranks. Each method uses at most one field.
@@ -74,6 +111,27 @@ struct Return {
 // From the other ranks to rank 0.
 
 struct Done {};
+
+struct StateAnswer {
+  /// The tensors that it has, or has written with these checksums.
+  std::vector<TensorEntry> entries{};
+  /// Those that it needs, and has not got.
+  std::vector<std::string> missing{};
+  /// Those that are not finite.
+  std::vector<std::string> not_finite{};
+  TensorMap tensors{};
+
+  friend auto fields_of(StateAnswer& self) {
+    return std::tie(self.entries, self.missing, self.not_finite, self.tensors);
+  }
+};
+
+struct RowsLoaded {
+  std::map<int, double> weights{};
+  std::exception_ptr failure{};
+
+  friend auto fields_of(RowsLoaded& self) { return std::tie(self.weights, self.failure); }
+};
 
 struct Settled {
   Stats stats{};

@@ -19,8 +19,11 @@ ControlClient::ControlClient(const PipelineSpec& spec, ControlChannel& channel,
   for (int replica = 0; replica < placement.replicas; ++replica) {
     for (int chunk = 0; chunk < placement.chunks(); ++chunk) {
       if (const int rank = placement.ranks[placement.worker_of(replica, chunk)]; rank > 0) {
-        for_each_tensor(spec.layers_of(chunk),
-                        [&](const NamedTensor& named) { names_[rank].insert(named.name); });
+        for_each_tensor(spec.layers_of(chunk), [&](const NamedTensor& named) {
+          if (!spec.is_deferred(named.tensor)) {
+            names_[rank].insert(named.name);
+          }
+        });
       }
     }
   }
@@ -68,10 +71,10 @@ void ControlClient::take_model() {
 void ControlClient::start(const Job& job, const std::vector<DeviceBatch>& microbatches) {
   const Placement& placement = spec_.placement;
   std::vector<commands::StartJob> by_rank(names_.size(), {.job = job});
-  for (int replica = 0; replica < placement.replicas; ++replica) {
+  for (int replica = 0; !job.is_loaded_locally && replica < placement.replicas; ++replica) {
     const ReplicaProgram& program = job.step_program->replica_programs[replica];
     const int first = placement.ranks[placement.worker_of(replica, 0)];
-    const int last = placement.ranks[placement.worker_of(replica, placement.stages() - 1)];
+    const int last = placement.ranks[placement.worker_of(replica, placement.chunks() - 1)];
     for (int i = program.first; i < program.first + program.count; ++i) {
       by_rank[first].inputs[i] = microbatches[i].input;
       by_rank[last].targets[i] = microbatches[i].target;
@@ -104,17 +107,38 @@ void ControlClient::remember(const TensorMap& weights) {
   }
 }
 
-void ControlClient::import_optimizer(const TensorMap& saved) {
-  ask<commands::Done>([&](int rank) {
-    TensorMap own;
-    for (const std::string& name : names_[rank]) {
-      for (auto each = saved.lower_bound(name + ".");
-           each != saved.end() && each->first.starts_with(name + "."); ++each) {
-        own.insert(*each);
-      }
+TensorMap ControlClient::copy_weights(bool with_deferred) {
+  TensorMap all;
+  for (TensorMap& part :
+       ask<TensorMap>([&](int) { return commands::CopyWeights{with_deferred}; })) {
+    all.merge(part);
+  }
+  return all;
+}
+
+std::map<int, double> ControlClient::load_rows(
+    const RowRequest& request, c10::function_ref<std::map<int, double>()> load_own) {
+  for (int rank = 1; rank < std::ssize(names_); ++rank) {
+    channel_.send(rank, commands::LoadRows{request});
+  }
+  commands::RowsLoaded all;
+  try {
+    all.weights = load_own();
+  } catch (...) {
+    all.failure = std::current_exception();
+  }
+  for (int rank = 1; rank < std::ssize(names_); ++rank) {
+    auto [weights, failure] = channel_.receive<commands::RowsLoaded>(rank);
+    all.weights.merge(weights);
+    if (failure && !all.failure) {
+      all.failure =
+          serialization::with_prefix("in " + channel_.world().name_of(rank) + ": ", failure);
     }
-    return commands::ImportOptimizer{own};
-  });
+  }
+  if (all.failure) {
+    std::rethrow_exception(all.failure);
+  }
+  return all.weights;
 }
 
 void ControlClient::send_return(const commands::Return& message) {

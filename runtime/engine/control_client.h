@@ -30,11 +30,12 @@ class ControlClient {
   /// Waits until the ranks are idle. `trace`, unless it is null, gets what is new in their traces.
   void settle(bool gives_model_back, const Stats& counters, Trace* trace);
 
-  // The next three need ranks that have settled. The first two read the first replica.
-  TensorMap copy_weights() { return gather(commands::CopyWeights()); }
-  void export_optimizer(TensorMap& into) { into.merge(gather(commands::ExportOptimizer())); }
-  void import_optimizer(const TensorMap& saved);
-
+  /// The first replica's. The ranks must have settled.
+  TensorMap copy_weights(bool with_deferred);
+  /// Has the ranks load their rows while `load_own` does that here. Returns all micro-batches'
+  /// weights, or throws the first failure.
+  std::map<int, double> load_rows(const RowRequest& request,
+                                  c10::function_ref<std::map<int, double>()> load_own);
   /// Records that the other ranks hold these weights, so that they are not sent again.
   void remember(const TensorMap& weights);
 
@@ -59,20 +60,11 @@ class ControlClient {
     return answers;
   }
 
-  template <class Command>
-  TensorMap gather(const Command& command) {
-    TensorMap all;
-    for (TensorMap& part : ask<TensorMap>([&](int /*rank*/) { return command; })) {
-      all.merge(part);
-    }
-    return all;
-  }
-
   [[nodiscard]] bool is_needed(const std::string& name) const;
 
   const PipelineSpec& spec_;
   ControlChannel& channel_;
-  /// By rank: the names of its layers' parameters and buffers.
+  /// By rank: the names of its layers' tensors, but for those with a source.
   std::vector<std::set<std::string>> names_;
   /// Copies of the tensors that the other ranks hold.
   TensorMap known_;

@@ -2,6 +2,8 @@
 
 #include <fmt/format.h>
 
+#include "runtime/engine/state_transfer.h"
+
 namespace millrace {
 namespace {
 
@@ -74,17 +76,16 @@ commands::Return ControlServer::serve_until_return() {
       }};
   while (!returned) {
     channel_.throw_if_failed();
-    std::visit(
-        handle,
-        channel_.receive_any<commands::StartJob, commands::Return, commands::TakeModel,
-                             commands::Settle, commands::CopyWeights, commands::ExportOptimizer,
-                             commands::ImportOptimizer, ControlChannel::Closed>(0));
+    std::visit(handle,
+               channel_.receive_any<commands::StartJob, commands::Return, commands::TakeModel,
+                                    commands::Settle, commands::CopyWeights, commands::LoadRows,
+                                    commands::StateRequest, ControlChannel::Closed>(0));
   }
   return std::move(*returned);
 }
 
 void ControlServer::run(const commands::TakeModel& command) {
-  workers_.overwrite_weights(command.weights);
+  workers_.put(StatePart::weights, command.weights);
   std::size_t next = 0;
   for (const Layer& layer : spec_.layers) {
     for (const auto& [name, parameter] : layer.parameters) {
@@ -100,6 +101,10 @@ void ControlServer::run(const commands::StartJob& command) {
   const auto job = std::make_shared<Job>(command.job);
   job->step_program = workers_.step_program_for(job->call);
 
+  if (job->is_loaded_locally) {
+    workers_.start(job, loaded_.for_job(*job));
+    return;
+  }
   // This process has one device, so any of its workers will do for the upload.
   const Placement& placement = spec_.placement;
   const int worker = placement.workers_here().front();
@@ -128,19 +133,21 @@ void ControlServer::run(const commands::Settle& command) {
   channel_.send(0, commands::Settled{stats(), trace != nullptr ? trace->take_news() : ""});
 }
 
-void ControlServer::run(const commands::CopyWeights& /*command*/) {
-  channel_.send(0, workers_.copy_weights(/*of_all_layers=*/false));
+void ControlServer::run(const commands::CopyWeights& command) {
+  channel_.send(0, workers_.copy_weights(/*of_all_layers=*/false, command.with_deferred));
 }
 
-void ControlServer::run(const commands::ExportOptimizer& /*command*/) {
-  TensorMap state;
-  workers_.export_optimizer(state);
-  channel_.send(0, state);
+void ControlServer::run(const commands::LoadRows& command) {
+  try {
+    loaded_ = workers_.load_rows(command.request);
+    channel_.send(0, commands::RowsLoaded{loaded_.weights});
+  } catch (...) {
+    channel_.send(0, commands::RowsLoaded{.failure = std::current_exception()});
+  }
 }
 
-void ControlServer::run(const commands::ImportOptimizer& command) {
-  workers_.import_optimizer(command.state);
-  channel_.send(0, commands::Done());
+void ControlServer::run(const commands::StateRequest& command) {
+  channel_.send(0, answer(command, spec_, workers_));
 }
 
 void ControlServer::throw_if_failed() const {

@@ -41,13 +41,14 @@ class ControlServer {
   void run(const commands::StartJob& command);
   void run(const commands::Settle& command);
   void run(const commands::CopyWeights& command);
-  void run(const commands::ExportOptimizer& command);
-  void run(const commands::ImportOptimizer& command);
+  void run(const commands::LoadRows& command);
+  void run(const commands::StateRequest& command);
 
   ControlChannel channel_;
   const PipelineSpec spec_;
   JobTracker tracker_;
   WorkerGroup workers_;
+  LoadedRows loaded_;
   std::mutex turn_;
 };
 

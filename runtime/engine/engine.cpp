@@ -47,15 +47,6 @@ bool has_buffers(std::span<const Layer> layers) {
   return std::ranges::any_of(layers, [](const Layer& layer) { return !layer.buffers.empty(); });
 }
 
-void require_finite(const TensorMap& tensors, const std::set<std::string>& may_be_infinite) {
-  for (const auto& [name, tensor] : tensors) {
-    if (may_be_infinite.contains(name) ? tensor.isnan().any().item<bool>()
-                                       : !all_finite({&tensor, 1})) {
-      throw NonFiniteState(fmt::format("'{}' is not finite, so nothing was saved", name));
-    }
-  }
-}
-
 std::string kind_of(const at::Tensor& tensor) {
   return fmt::format("{} [{}]", c10::toString(tensor.scalar_type()),
                      fmt::join(tensor.sizes(), ", "));
@@ -103,10 +94,12 @@ Engine::Engine(std::vector<Layer> layers, const Plan& plan, const Options& optio
                  merger_.add(job.serial, replica, std::move(part));
                }),
       client_(channel_ ? std::make_unique<ControlClient>(spec_, *channel_, merger_) : nullptr),
+      transfer_(spec_, workers_, channel_.get()),
       lr_(learning_rate(options.optimizer)),
       seed_(options.seed) {
   // The layers move now, but stay the user's until the first push.
   try {
+    transfer_.place_deferred();
     take_model();
     give_model_back();
   } catch (...) {
@@ -135,6 +128,39 @@ std::optional<std::int64_t> Engine::try_push(const Value& input, const Value& ta
     return std::nullopt;
   }
   return submit_push({input, target});
+}
+
+std::int64_t Engine::push_rows(std::int64_t batch, BatchSize size) {
+  const std::lock_guard turn(turn_);
+  tracker_.wait_for_room();
+  if (size.rows < 1 || !spec_.options.loss) {
+    throw InvalidArgument("push_rows needs a loss, and a batch of at least one row");
+  }
+  if (is_draining_) {
+    drain_locked();
+  }
+  const auto count = std::min<std::int64_t>(spec_.microbatches_for(size), size.rows);
+  const RowRequest request{batch, size.rows, static_cast<int>(count)};
+  Prepared prepared{.has_loss = true};
+  const auto load_own = [&] {
+    return prepared.loaded.emplace(workers_.load_rows(request)).weights;
+  };
+  std::vector<double> weights;
+  for (const auto& [number, weight] :
+       client_ ? client_->load_rows(request, load_own) : load_own()) {
+    weights.push_back(weight);
+  }
+  prepared.shares = loss_shares(std::move(weights), size.rows);
+
+  const auto job = std::make_shared<Job>();
+  job->kind = Job::Kind::train;
+  job->call.kind = Call::Kind::train;
+  job->index = tracker_.stats().pushed;
+  job->wants_result = spec_.options.keep_results;
+  job->is_loaded_locally = true;
+  set_step(*job);
+  submit_batch(job, prepared);
+  return job->index;
 }
 
 bool Engine::label(std::int64_t index, const Value& target) {
@@ -191,10 +217,10 @@ void Engine::drain_locked() {
   is_draining_ = false;
   buffers_differ_ = false;
   if (client_) {
-    TensorMap weights = client_->copy_weights();
-    workers_.overwrite_weights(weights);
+    TensorMap weights = client_->copy_weights(/*with_deferred=*/false);
+    workers_.put(StatePart::weights, weights);
     if (spec_.placement.replicas > 1) {
-      weights.merge(workers_.copy_weights(/*of_all_layers=*/false));
+      weights.merge(workers_.copy_weights(/*of_all_layers=*/false, /*with_deferred=*/false));
     }
     client_->remember(weights);
   }
@@ -253,13 +279,13 @@ std::vector<Result> Engine::evaluate(const std::vector<Batch>& batches) {
 std::map<std::string, at::Tensor> Engine::weights() {
   const std::lock_guard turn(turn_);
   tracker_.throw_if_failed();
-  if (!workers_.has_model()) {
-    return workers_.copy_weights(/*of_all_layers=*/true);
+  const bool is_running = workers_.has_model();
+  if (is_running) {
+    settle();
   }
-  settle();
-  TensorMap weights = workers_.copy_weights(/*of_all_layers=*/false);
-  if (client_) {
-    weights.merge(client_->copy_weights());
+  TensorMap weights = workers_.copy_weights(/*of_all_layers=*/!is_running);
+  if (client_ && (is_running || !spec_.deferred.empty())) {
+    weights.merge(client_->copy_weights(/*with_deferred=*/true));
   }
   return weights;
 }
@@ -334,7 +360,11 @@ Engine::Prepared Engine::prepare(const Batch& batch, Job::Kind kind) const {
       check(microbatch.input, kind == Job::Kind::train || kind == Job::Kind::unlabelled);
     }
   }
-  prepared.shares = loss_shares(prepared.microbatches, options.loss);
+  std::vector<double> weights;
+  for (const Batch& microbatch : prepared.microbatches) {
+    weights.push_back(prepared.microbatches.size() > 1 ? loss_weight(microbatch, options.loss) : 1);
+  }
+  prepared.shares = loss_shares(std::move(weights), batch.input.tensors().front().size(0));
   prepared.has_loss = has_loss(batch);
   return prepared;
 }
@@ -372,6 +402,24 @@ std::int64_t Engine::submit_push(const Batch& batch) {
   return job->index;
 }
 
+std::vector<DeviceBatch> Engine::to_devices(const Job& job, const Prepared& batch) {
+  const Placement& placement = spec_.placement;
+  std::vector<DeviceBatch> on_devices;
+  on_devices.reserve(batch.microbatches.size());
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    const ReplicaProgram& replica_program = job.step_program->replica_programs[replica];
+    for (const Batch& each :
+         std::span(batch.microbatches).subspan(replica_program.first, replica_program.count)) {
+      on_devices.push_back(
+          {workers_.to_device(each.input, placement.worker_of(replica, 0),
+                              spec_.plan.channels_last),
+           workers_.to_device(each.target, placement.worker_of(replica, placement.chunks() - 1),
+                              /*channels_last=*/false)});
+    }
+  }
+  return on_devices;
+}
+
 void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch) {
   const Placement& placement = spec_.placement;
   const Options& options = spec_.options;
@@ -384,26 +432,15 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
   job->wants_outputs = job->wants_result && job->kind != Job::Kind::label &&
                        (options.keep_outputs || !batch.has_loss);
   job->shares = batch.shares;
-  job->call.microbatches = static_cast<int>(batch.microbatches.size());
+  job->call.microbatches = static_cast<int>(batch.shares.size());
   job->call.first_replica_only = !trains && buffers_differ_;
   job->step_program = workers_.step_program_for(job->call);
   job->batch = trains ? job->step_program->replica_programs.front().history.batch() : 0;
   job->first_batch = job->updates() ? job->step : job->index;
 
   // All that can fail comes before the first message is posted.
-  std::vector<DeviceBatch> on_devices;
-  on_devices.reserve(batch.microbatches.size());
-  for (int replica = 0; replica < placement.replicas; ++replica) {
-    const ReplicaProgram& replica_program = job->step_program->replica_programs[replica];
-    for (const Batch& each :
-         std::span(batch.microbatches).subspan(replica_program.first, replica_program.count)) {
-      on_devices.push_back(
-          {workers_.to_device(each.input, placement.worker_of(replica, 0),
-                              spec_.plan.channels_last),
-           workers_.to_device(each.target, placement.worker_of(replica, placement.chunks() - 1),
-                              /*channels_last=*/false)});
-    }
-  }
+  std::vector<DeviceBatch> on_devices =
+      batch.loaded ? batch.loaded->for_job(*job) : to_devices(*job, batch);
   take_model();
   // A pipeline that trains has graphs only for that.
   if (options.cuda_graphs && !std::ranges::all_of(placement.devices, &at::Device::is_cpu) &&
@@ -433,6 +470,7 @@ void Engine::submit_capture(const Job& first, const std::vector<DeviceBatch>& mi
   const auto job = std::make_shared<Job>();
   job->kind = Job::Kind::capture;
   job->has_loss = first.has_loss;
+  job->is_loaded_locally = first.is_loaded_locally;
   // They tell the chunks how many micro-batches to expect, and that each has a loss.
   job->shares.assign(microbatches.size(), 1 / static_cast<double>(microbatches.size()));
   job->call = {.kind = Call::Kind::infer, .microbatches = static_cast<int>(samples.size())};
@@ -486,57 +524,68 @@ void Engine::save(const std::filesystem::path& folder, const std::string& notes,
                   const std::map<std::string, std::string>& metadata) {
   const std::lock_guard turn(turn_);
   drain_locked();
-  Snapshot snapshot{.about = {.plan = plan(),
-                              .online = spec_.online_rule(microbatches_),
-                              .notes = notes,
-                              .microbatches = microbatches_},
-                    .counters = tracker_.stats(),
-                    .seed = seed_,
-                    .lr = lr_,
-                    .optimizer = name_of(spec_.options.optimizer),
-                    .weights = workers_.copy_weights(/*of_all_layers=*/true)};
-  workers_.export_optimizer(snapshot.optimizer_state);
-  if (client_) {
-    client_->export_optimizer(snapshot.optimizer_state);
-  }
-  require_finite(snapshot.weights, infinite_at_first_);
-  require_finite(snapshot.optimizer_state, {});
-  write_snapshot(folder, snapshot, metadata);
+  const Snapshot snapshot{.about = {.plan = plan(),
+                                    .online = spec_.online_rule(microbatches_),
+                                    .notes = notes,
+                                    .microbatches = microbatches_},
+                          .counters = tracker_.stats(),
+                          .seed = seed_,
+                          .lr = lr_,
+                          .optimizer = name_of(spec_.options.optimizer)};
+  transfer_.require_finite(StatePart::weights, infinite_at_first_);
+  transfer_.require_finite(StatePart::optimizer, {});
+  write_snapshot(folder, snapshot, [&](StatePart part, const std::filesystem::path& path) {
+    transfer_.write(part, path,
+                    part == StatePart::weights ? metadata : decltype(TensorFile::metadata)());
+  });
+}
+
+void Engine::save_weights(const std::filesystem::path& path,
+                          const std::map<std::string, std::string>& metadata) {
+  const std::lock_guard turn(turn_);
+  drain_locked();
+  transfer_.write(StatePart::weights, path, metadata);
 }
 
 Checkpoint Engine::load(const std::filesystem::path& folder) {
   const std::lock_guard turn(turn_);
   tracker_.throw_if_failed();
   const c10::InferenceMode trainable_tensors(false);
-  const Snapshot snapshot = read_snapshot(folder);
+  const StoredSnapshot stored = read_snapshot(folder);
+  const Snapshot& snapshot = stored.snapshot;
+  SafetensorsReader weights(stored.weights);
+  SafetensorsReader optimizer_state(stored.optimizer);
   try {
-    require_fits(snapshot);
+    require_fits(snapshot, weights.describe(), optimizer_state.describe());
   } catch (const InvalidArgument& error) {
     throw InvalidArgument(
         fmt::format("the checkpoint in {} does not fit: {}", folder.string(), error.what()));
   }
-
   drain_locked();
-  workers_.overwrite_weights(snapshot.weights);
-  take_model();
-  if (spec_.options.loss) {
-    workers_.import_optimizer(snapshot.optimizer_state);
-  }
-  if (spec_.options.loss && client_) {
-    client_->import_optimizer(snapshot.optimizer_state);
+  try {
+    transfer_.read(StatePart::weights, stored.weights, weights);
+    take_model();
+    if (spec_.options.loss) {
+      transfer_.read(StatePart::optimizer, stored.optimizer, optimizer_state);
+    }
+  } catch (...) {
+    // Half of the state is the checkpoint's.
+    workers_.fail(std::current_exception());
+    throw;
   }
   tracker_.restore(snapshot.counters);
   give_model_back();
-  workers_
-      .await_callers_streams();  // As after a drain, the weights may then be used on any stream.
+  // As after a drain, the weights may then be used on any stream.
+  workers_.await_callers_streams();
   seed_ = snapshot.seed;
   lr_ = snapshot.lr;
   microbatches_ = snapshot.about.microbatches;
   return snapshot.about;
 }
 
-void Engine::require_fits(const Snapshot& snapshot) const {
-  require_same_tensors(spec_.layers, snapshot.weights);
+void Engine::require_fits(const Snapshot& snapshot, const TensorMap& weights,
+                          const TensorMap& optimizer_state) const {
+  require_same_tensors(spec_.layers, weights);
   const Options& options = spec_.options;
   if (options.loss && snapshot.optimizer != name_of(options.optimizer)) {
     throw InvalidArgument(fmt::format("its optimizer is {}, but the pipeline's is {}",
@@ -544,7 +593,7 @@ void Engine::require_fits(const Snapshot& snapshot) const {
   }
   const Updater any(options, {});
   for (const Layer& layer : options.loss ? spec_.layers : std::vector<Layer>()) {
-    any.check_state(snapshot.optimizer_state, layer.parameters);
+    any.check_state(optimizer_state, layer.parameters);
   }
 }
 

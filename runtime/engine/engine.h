@@ -7,6 +7,7 @@
 
 #include "runtime/engine/checkpoint_store.h"
 #include "runtime/engine/control_client.h"
+#include "runtime/engine/state_transfer.h"
 
 namespace millrace {
 
@@ -21,6 +22,7 @@ class Engine {
 
   std::int64_t push(const Value& input, const Value& target = {});
   std::optional<std::int64_t> try_push(const Value& input, const Value& target = {});
+  std::int64_t push_rows(std::int64_t batch, BatchSize size);
   bool label(std::int64_t index, const Value& target);
   std::optional<Result> pop(std::chrono::nanoseconds timeout) { return tracker_.pop(timeout); }
   void drain();
@@ -28,6 +30,8 @@ class Engine {
   std::map<std::string, at::Tensor> weights();
   void save(const std::filesystem::path& folder, const std::string& notes = {},
             const std::map<std::string, std::string>& metadata = {});
+  void save_weights(const std::filesystem::path& path,
+                    const std::map<std::string, std::string>& metadata = {});
   Checkpoint load(const std::filesystem::path& folder);
   void set_lr(double lr);
   void set_groups(const std::vector<Optimizer>& groups);
@@ -46,6 +50,8 @@ class Engine {
     std::vector<Batch> microbatches;
     std::vector<double> shares{};
     bool has_loss = false;
+    /// Takes the place of the micro-batches, under `push_rows`.
+    std::optional<LoadedRows> loaded{};
   };
 
   /// A push that waits for its label.
@@ -61,13 +67,15 @@ class Engine {
   void set_step(Job& job) const;
 
   std::int64_t submit_push(const Batch& batch);
+  [[nodiscard]] std::vector<DeviceBatch> to_devices(const Job& job, const Prepared& batch);
   void submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch);
   /// Has the executors record their passes for batches like `first`.
   void submit_capture(const Job& first, const std::vector<DeviceBatch>& microbatches);
   void submit(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> microbatches);
   /// `drain`, for a caller that holds `turn_`.
   void drain_locked();
-  void require_fits(const Snapshot& snapshot) const;
+  void require_fits(const Snapshot& snapshot, const TensorMap& weights,
+                    const TensorMap& optimizer_state) const;
 
   // WorkerGroup's methods of these names, for all processes. `take_model` does nothing if the model
   // has been taken, and `give_model_back` settles first.
@@ -84,6 +92,7 @@ class Engine {
   ResultMerger merger_;
   WorkerGroup workers_;
   const std::unique_ptr<ControlClient> client_;
+  StateTransfer transfer_;
 
   /// Lets one call in at a time, and guards all below.
   std::mutex turn_;

@@ -47,6 +47,8 @@ struct JobInfo {
   bool has_loss = false;
   bool wants_result = false;
   bool wants_outputs = false;
+  /// Whether each process has its own rows, from `Options::load_rows`.
+  bool is_loaded_locally = false;
   /// Each micro-batch's share of the loss. They add up to 1.
   std::vector<double> shares{};
 
@@ -60,7 +62,8 @@ struct JobInfo {
     auto& [call_kind, microbatches, first_replica_only, labelled] = job.call;
     return std::tie(job.kind, call_kind, microbatches, first_replica_only, labelled, job.batch,
                     job.serial, job.index, job.seed, job.step, job.first_batch, job.lr, job.groups,
-                    job.has_loss, job.wants_result, job.wants_outputs, job.shares);
+                    job.has_loss, job.wants_result, job.wants_outputs, job.is_loaded_locally,
+                    job.shares);
   }
 };
 

@@ -42,12 +42,16 @@ void require_rows(const Value& value, std::string_view role, std::int64_t rows) 
   }
 }
 
-Value rows_between(const Value& value, std::int64_t first, std::int64_t count) {
+Value narrowed(const Value& value, std::int64_t first, std::int64_t count) {
   Packed packed = pack(value);
   for (at::Tensor& tensor : packed.tensors) {
     tensor = tensor.tensor_data().narrow(0, first, count);
   }
   return unpack(packed);
+}
+
+Batch rows_between(const Batch& batch, std::int64_t first, std::int64_t end) {
+  return {narrowed(batch.input, first, end - first), narrowed(batch.target, first, end - first)};
 }
 
 /// A large `copy_` would wake the caller's OpenMP threads, which then spin on the stages' cores.
@@ -112,35 +116,51 @@ std::vector<Batch> split_batch(const Batch& batch, int microbatches) {
   require_rows(batch.input, "input", rows);
 
   std::vector<Batch> parts;
-  for (std::int64_t first = 0; first < rows;) {
-    const std::int64_t count =
-        rows / microbatches + (std::ssize(parts) < rows % microbatches ? 1 : 0);
-    parts.push_back(
-        {rows_between(batch.input, first, count), rows_between(batch.target, first, count)});
-    first += count;
+  const RowRequest layout{0, rows, static_cast<int>(std::min<std::int64_t>(microbatches, rows))};
+  for (int number = 0; number < layout.microbatches; ++number) {
+    parts.push_back(rows_between(batch, layout.first_row(number), layout.first_row(number + 1)));
   }
   return parts;
 }
 
-std::vector<double> loss_shares(const std::vector<Batch>& microbatches, const Loss& loss) {
-  if (microbatches.size() == 1) {
-    return {1};
+std::vector<Batch> load_microbatches(const Options& options, const RowRequest& request, int first,
+                                     int end) {
+  if (!options.load_rows) {
+    throw InvalidArgument("there is nothing to load the rows with; set Options::load_rows");
   }
-  std::vector<double> weights;
-  if (loss.weight() && !microbatches.front().target.empty()) {
-    for (const Batch& microbatch : microbatches) {
-      weights.push_back(loss.weight()(microbatch.target));
-      if (!std::isfinite(weights.back()) || weights.back() < 0) {
-        throw InvalidArgument(fmt::format(
-            "the loss gives a micro-batch the weight {}; it must be 0 or more", weights.back()));
-      }
-    }
+  const std::int64_t start = request.first_row(first);
+  const std::int64_t rows = request.first_row(end) - start;
+  const Batch loaded = split_batch(options.load_rows(request.batch, start, rows), 1).front();
+  require_rows(loaded.input, "input from load_rows", rows);
+  if (loaded.target.empty() && options.loss.needs_target()) {
+    throw InvalidArgument("load_rows has given no target");
   }
+  std::vector<Batch> parts;
+  for (int number = first; number < end; ++number) {
+    parts.push_back(rows_between(loaded, request.first_row(number) - start,
+                                 request.first_row(number + 1) - start));
+  }
+  return parts;
+}
+
+double loss_weight(const Batch& microbatch, const Loss& loss) {
+  const double weight = loss.weight() && !microbatch.target.empty()
+                            ? loss.weight()(microbatch.target)
+                            : static_cast<double>(rows_of(microbatch));
+  if (!std::isfinite(weight) || weight < 0) {
+    throw InvalidArgument(
+        fmt::format("the loss gives a micro-batch the weight {}; it must be 0 or more", weight));
+  }
+  return weight;
+}
+
+std::vector<double> loss_shares(std::vector<double> weights, std::int64_t rows) {
   // If nothing counts at all, the loss gets to say what the mean of nothing is.
   if (std::accumulate(weights.begin(), weights.end(), 0.0) == 0) {
-    weights.clear();
-    for (const Batch& microbatch : microbatches) {
-      weights.push_back(static_cast<double>(rows_of(microbatch)));
+    const RowRequest layout{0, rows, static_cast<int>(weights.size())};
+    for (int number = 0; number < layout.microbatches; ++number) {
+      weights[number] =
+          static_cast<double>(layout.first_row(number + 1) - layout.first_row(number));
     }
   }
   const double total = std::accumulate(weights.begin(), weights.end(), 0.0);

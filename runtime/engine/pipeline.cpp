@@ -55,6 +55,11 @@ std::optional<std::int64_t> Pipeline::try_push(const Value& input, const Value& 
   return on_all_ranks(engine_.get(), server_.get(), "try_push", work).index;
 }
 
+std::int64_t Pipeline::push_rows(std::int64_t batch, BatchSize size) {
+  const auto work = [&](ReturnValue& value) { value.index = engine_->push_rows(batch, size); };
+  return on_all_ranks(engine_.get(), server_.get(), "push_rows", work).index.value_or(0);
+}
+
 bool Pipeline::label(std::int64_t index, const Value& target) {
   const auto work = [&](ReturnValue& value) {
     value.index = engine_->label(index, target) ? std::optional(index) : std::nullopt;
@@ -105,6 +110,12 @@ void Pipeline::save(const std::filesystem::path& folder, const std::string& note
                     const std::map<std::string, std::string>& metadata) {
   on_all_ranks(engine_.get(), server_.get(), "save",
                [&](ReturnValue&) { engine_->save(folder, notes, metadata); });
+}
+
+void Pipeline::save_weights(const std::filesystem::path& path,
+                            const std::map<std::string, std::string>& metadata) {
+  on_all_ranks(engine_.get(), server_.get(), "save_weights",
+               [&](ReturnValue&) { engine_->save_weights(path, metadata); });
 }
 
 Checkpoint Pipeline::load(const std::filesystem::path& folder) {

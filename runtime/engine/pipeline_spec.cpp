@@ -26,9 +26,10 @@ Json terms_of(const PipelineSpec& spec) {
   // A buffer may change its shape.
   for (const Layer& layer : spec.layers) {
     for (const auto& [name, tensor] : layer.parameters) {
-      tensors.push_back(
-          {fmt::format("'{}'", name), fmt::format("{} [{}]", c10::toString(tensor.scalar_type()),
-                                                  fmt::join(tensor.sizes(), ", "))});
+      tensors.push_back({fmt::format("'{}'", name),
+                         fmt::format("{} [{}]{}", c10::toString(tensor.scalar_type()),
+                                     fmt::join(tensor.sizes(), ", "),
+                                     spec.is_deferred(tensor) ? " with a source" : "")});
     }
     for (const auto& [name, tensor] : layer.buffers) {
       tensors.push_back({fmt::format("'{}'", name), c10::toString(tensor.scalar_type())});
@@ -66,7 +67,11 @@ PipelineSpec::PipelineSpec(std::vector<Layer> all_layers, const Plan& given_plan
                            const Options& given_options, const Cluster& cluster)
     : ResolvedOptions(resolve_for(all_layers, given_plan, given_options, cluster)),
       layers(std::move(all_layers)),
-      plan(given_plan) {
+      plan(given_plan),
+      deferred(deferred_in(layers)) {
+  for (const Deferred& each : deferred) {
+    deferred_set_.insert(each.tensor.unsafeGetTensorImpl());
+  }
   const int count = static_cast<int>(layers.size());
   plan.balance = complete_balance(plan.balance, count);
   if (!options.balance.empty() && complete_balance(options.balance, count) != plan.balance) {
@@ -74,6 +79,7 @@ PipelineSpec::PipelineSpec(std::vector<Layer> all_layers, const Plan& given_plan
   }
   plan.devices = placement.device_names();
   plan.replicas = placement.replicas;
+  plan.v_shaped = topology.v_shaped;
   plan.layers = names_of(layers);
   plan.parameters = parameter_counts(layers);
 

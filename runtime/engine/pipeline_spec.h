@@ -6,6 +6,7 @@
 
 #include "runtime/comm/control_channel.h"
 #include "runtime/engine/resolved_options.h"
+#include "runtime/model/deferred.h"
 #include "runtime/stage/chunk_spec.h"
 
 namespace millrace {
@@ -36,6 +37,9 @@ struct PipelineSpec : ResolvedOptions {
   /// and the later ones use replicas.
   [[nodiscard]] std::optional<ChunkId> holder_of(const at::Tensor& tensor) const;
 
+  [[nodiscard]] bool is_deferred(const at::Tensor& tensor) const {
+    return deferred_set_.contains(tensor.unsafeGetTensorImpl());
+  }
   /// Each pair of workers of which the first sends to the second, within a replica.
   [[nodiscard]] std::vector<std::pair<int, int>> connected_workers() const;
 
@@ -43,12 +47,14 @@ struct PipelineSpec : ResolvedOptions {
   /// With its balance, devices and layers filled in.
   Plan plan;
   TiedWeights tied_weights;
+  std::vector<Deferred> deferred;
   /// Whether one module runs in several chunks here. No worker may then switch its mode.
   bool shares_modules = false;
 
  private:
   std::unordered_map<const c10::TensorImpl*, ChunkId> holders_;
   TensorSet shared_;
+  TensorSet deferred_set_;
 };
 
 }  // namespace millrace

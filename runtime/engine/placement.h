@@ -1,5 +1,7 @@
 #pragma once
 
+#include <millrace/plan.h>
+
 #include <optional>
 #include <string>
 #include <vector>
@@ -18,6 +20,7 @@ struct Placement {
   int threads_per_cpu_stage = 1;
   int replicas = 1;
   int chunks_per_stage = 1;
+  bool v_shaped = false;
   /// This process's rank.
   int rank = 0;
 
@@ -28,7 +31,7 @@ struct Placement {
   [[nodiscard]] int processes() const { return ranks.back() + 1; }
 
   [[nodiscard]] int worker_of(int replica, int chunk) const {
-    return replica * stages() + chunk % stages();
+    return replica * stages() + stage_of_chunk(chunk, stages(), v_shaped);
   }
   [[nodiscard]] bool is_here(int worker) const { return ranks[worker] == rank; }
   /// The workers in this process: all, or those of one stage.

@@ -124,7 +124,9 @@ void require_schedule_fits(const Options& options, const Schedule& schedule, int
   require(&schedule != &kSequential || stages == 1,
           "the schedule 'sequential' has one stage, not {}; '1f1b' gives its result on several",
           stages);
-  require(&schedule == &kInterleaved || chunks == 1,
+  require(!schedule.v_shaped || chunks == 2, "the schedule '{}' has two chunks a stage, not {}",
+          schedule.name, chunks);
+  require(&schedule == &kInterleaved || schedule.v_shaped || chunks == 1,
           "the schedule '{}' has one chunk a stage, not {}; 'interleaved' can have more",
           schedule.name, chunks);
   require(schedule.accumulates || options.microbatches <= 1,
@@ -168,6 +170,12 @@ std::vector<std::string> devices_under(const Plan& plan, const Options& options,
 int default_chunks(const Options& options) {
   if (options.chunks > 0) {
     return options.chunks;
+  }
+  const auto is_v_shaped = [&](const Schedule* each) {
+    return each->name == options.schedule && each->v_shaped;
+  };
+  if (std::ranges::any_of(all_schedules(), is_v_shaped)) {
+    return 2;
   }
   return options.schedule == kInterleaved.name ? kDefaultInterleavedChunks : 1;
 }
@@ -224,6 +232,7 @@ ResolvedOptions resolve(Options options, const Plan& plan, int layers, const Clu
                                                  !names_gpus, options.threads);
   placement.replicas = replicas;
   placement.chunks_per_stage = plan.chunks;
+  placement.v_shaped = schedule.v_shaped;
   placement.rank = world == nullptr ? 0 : world->rank();
   require(options.link == Link::automatic ||
               !std::ranges::all_of(placement.devices, &at::Device::is_cpu),
@@ -238,7 +247,8 @@ ResolvedOptions resolve(Options options, const Plan& plan, int layers, const Clu
                           .clips = options.clip_norm > 0 || skips_by_norm,
                           .delay_per_stage = options.online.delay_per_stage,
                           .replicas = replicas,
-                          .max_unlabelled = options.max_unlabelled};
+                          .max_unlabelled = options.max_unlabelled,
+                          .v_shaped = schedule.v_shaped};
   // The first stage runs ahead of the last by its delay, plus a batch a stage to absorb jitter.
   const int lead = std::max(running->delay(topology, 0, 1), stages);
   return {.options = options,

@@ -34,7 +34,7 @@ Worker::Worker(const PipelineSpec& spec, int number, Backend& backend, Router& r
       stream_(backend.new_stream(spec.placement.devices[number], Backend::Purpose::compute)),
       stopwatch_(*stream_, trace,
                  fmt::format("{} ({})", name_of_stage(stage_, replica_), stream_->device().str())) {
-  for (int index = stage_; index < spec.topology.chunks(); index += spec.topology.stages) {
+  for (const int index : spec.topology.chunks_of(stage_)) {
     chunks_.emplace_back(spec, ChunkId{replica_, index}, backend.memory_of(stream_->device()),
                          *stream_, gatherer);
   }

@@ -6,6 +6,7 @@
 
 #include "runtime/comm/control_channel.h"
 #include "runtime/engine/microbatch.h"
+#include "runtime/util/interrupt.h"
 #include "runtime/util/tensors.h"
 
 namespace millrace {
@@ -27,7 +28,7 @@ WorkerGroup::WorkerGroup(const PipelineSpec& spec, Backend& backend, JobTracker&
   };
   for (int replica = 0; replica < placement.replicas; ++replica) {
     OutputGatherer* gatherer = nullptr;
-    if (const int last = placement.worker_of(replica, placement.stages() - 1);
+    if (const int last = placement.worker_of(replica, placement.chunks() - 1);
         placement.is_here(last)) {
       gatherer = &gatherers_
                       .try_emplace(replica, backend, placement.devices[last], replica, tracker,
@@ -45,6 +46,16 @@ WorkerGroup::WorkerGroup(const PipelineSpec& spec, Backend& backend, JobTracker&
                                                   trace_.get(), on_failure);
       }
       chunks_.push_back(&of_stage.at(worker)->chunk(chunk));
+    }
+  }
+  for_each_tensor(spec.layers, [&](const NamedTensor& named) {
+    if (!spec.is_deferred(named.tensor) || spec.holder_of(named.tensor)) {
+      weight_names_.insert(named.name);
+    }
+  });
+  for (const Chunk* chunk : chunks_) {
+    for (const NamedTensor& parameter : chunk->state().owned()) {
+      updated_names_.insert(parameter.name);
     }
   }
   if (channel != nullptr) {
@@ -183,6 +194,53 @@ Message WorkerGroup::to_device(const Value& value, int worker, bool channels_las
   return message;
 }
 
+LoadedRows WorkerGroup::load_rows(const RowRequest& request) {
+  const Placement& placement = spec_.placement;
+  const auto step_program = step_program_for({Call::Kind::train, request.microbatches});
+  std::vector<int> replicas;
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    if (step_program->replica_programs[replica].count > 0 &&
+        (placement.is_here(placement.worker_of(replica, 0)) ||
+         placement.is_here(placement.worker_of(replica, placement.chunks() - 1)))) {
+      replicas.push_back(replica);
+    }
+  }
+  if (replicas.empty()) {
+    return {};
+  }
+  const int first = step_program->replica_programs[replicas.front()].first;
+  const ReplicaProgram& last = step_program->replica_programs[replicas.back()];
+  const std::vector<Batch> microbatches =
+      load_microbatches(spec_.options, request, first, last.first + last.count);
+  const auto if_here = [&](const Value& value, int worker, bool channels_last) {
+    return placement.is_here(worker) ? to_device(value, worker, channels_last) : Message();
+  };
+  LoadedRows loaded;
+  for (const int replica : replicas) {
+    const ReplicaProgram& program = step_program->replica_programs[replica];
+    for (int number = program.first; number < program.first + program.count; ++number) {
+      const Batch& each = microbatches[number - first];
+      if (const auto& check = spec_.layers.front().check_input) {
+        check(each.input, /*trains=*/true);
+      }
+      loaded.weights[number] = loss_weight(each, spec_.options.loss);
+      loaded.by_replica[replica].push_back(
+          {if_here(each.input, placement.worker_of(replica, 0), spec_.plan.channels_last),
+           if_here(each.target, placement.worker_of(replica, placement.chunks() - 1), false)});
+    }
+  }
+  return loaded;
+}
+
+std::vector<DeviceBatch> LoadedRows::for_job(const Job& job) const {
+  std::vector<DeviceBatch> all(job.call.microbatches);
+  for (const auto& [replica, own] : by_replica) {
+    const ReplicaProgram& program = job.step_program->replica_programs[replica];
+    std::copy_n(own.begin(), program.count, all.begin() + program.first);
+  }
+  return all;
+}
+
 bool WorkerGroup::must_idle_for(bool evaluates) const {
   return spec_.shares_modules && shared_modes_.evaluating() != evaluates;
 }
@@ -249,10 +307,11 @@ Trace* WorkerGroup::trace() {
   return trace_.get();
 }
 
-TensorMap WorkerGroup::copy_weights(bool of_all_layers) {
+TensorMap WorkerGroup::copy_weights(bool of_all_layers, bool with_deferred) {
   TensorMap copies;
   const auto copy = [&](const NamedTensor& named) {
-    if (!copies.contains(named.name)) {
+    if (!copies.contains(named.name) && weight_names_.contains(named.name) &&
+        (with_deferred || !spec_.is_deferred(named.tensor))) {
       copies[named.name] = placed(named.tensor, at::kCPU, /*channels_last=*/false, /*copy=*/true);
     }
   };
@@ -276,7 +335,8 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
                                       std::optional<ChunkId> holder) {
     for_each_tensor(layers, [&](const NamedTensor& named) {
       const auto found = weights.find(named.name);
-      if (found != weights.end() && spec_.holder_of(named.tensor) == holder) {
+      if (found != weights.end() && weight_names_.contains(named.name) &&
+          spec_.holder_of(named.tensor) == holder) {
         overwrite(named.tensor, found->second);
       }
     });
@@ -289,18 +349,87 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
   await_callers_streams();  // As after a drain, the weights may then be used on any stream.
 }
 
-void WorkerGroup::export_optimizer(TensorMap& into) {
-  on_callers_streams([&](Chunk& chunk) {
-    if (chunk.replica() == 0) {
-      chunk.optimizer().updater().export_state(into);
+TensorMap WorkerGroup::state(StatePart part) {
+  await_callers_streams();
+  TensorMap tensors;
+  const auto add = [&](const NamedTensor& named) { tensors[named.name] = named.tensor; };
+  for (Chunk* chunk : chunks_) {
+    if (chunk->replica() == 0 && part == StatePart::optimizer) {
+      chunk->optimizer().updater().export_state(tensors);
+    } else if (chunk->replica() == 0) {
+      for_each_tensor(spec_.layers_of(chunk->index()), add);
+    }
+  }
+  for_each_tensor(spec_.layers, [&](const NamedTensor& named) {
+    if (part == StatePart::weights && spec_.placement.rank == 0 &&
+        !spec_.is_deferred(named.tensor)) {
+      add(named);
     }
   });
+  return tensors;
 }
 
-void WorkerGroup::import_optimizer(const TensorMap& saved) {
+void WorkerGroup::on_stream_of(const at::Tensor& tensor, c10::function_ref<void()> work) {
+  backend_.current_stream(backend_.device_of(tensor))->run(work);
+}
+
+at::Tensor WorkerGroup::on_host(const at::Tensor& tensor) {
+  at::Tensor result;
+  on_stream_of(tensor,
+               [&] { result = placed(tensor, at::kCPU, /*channels_last=*/false, /*copy=*/false); });
+  return result;
+}
+
+void WorkerGroup::put(StatePart part, const TensorMap& tensors) {
+  if (part == StatePart::weights) {
+    overwrite_weights(tensors);
+    return;
+  }
   const c10::InferenceMode trainable_tensors(false);
-  on_callers_streams([&](Chunk& chunk) { chunk.import_optimizer(saved); });
+  on_callers_streams([&](Chunk& chunk) {
+    chunk.optimizer().updater().import_state(tensors, chunk.state().data());
+  });
   await_callers_streams();
+}
+
+bool WorkerGroup::wants(StatePart part, const std::string& name) const {
+  if (part == StatePart::weights) {
+    return weight_names_.contains(name);
+  }
+  // A user's own key may have dots too.
+  for (std::size_t dot = name.find('.'); dot != std::string::npos; dot = name.find('.', dot + 1)) {
+    if (updated_names_.contains(name.substr(0, dot))) {
+      return true;
+    }
+  }
+  return false;
+}
+
+void WorkerGroup::forget_optimizer() {
+  const c10::InferenceMode trainable_tensors(false);
+  on_callers_streams([&](Chunk& chunk) { chunk.forget_optimizer(); });
+  await_callers_streams();
+}
+
+std::vector<std::string> WorkerGroup::make_deferred() {
+  const c10::InferenceMode trainable_tensors(false);
+  for (const Deferred& each : spec_.deferred) {
+    if (!spec_.holder_of(each.tensor)) {
+      make_placeholder(each.tensor);
+    }
+  }
+  std::vector<std::string> missing;
+  for (const Deferred& each : spec_.deferred) {
+    if (spec_.holder_of(each.tensor) && is_placeholder(each.tensor)) {
+      throw_if_interrupted();
+      if (const at::Tensor made = each.make(spec_.placement.rank > 0); made.defined()) {
+        each.tensor.set_data(made);
+      } else {
+        missing.push_back(each.name);
+      }
+    }
+  }
+  return missing;
 }
 
 void WorkerGroup::move_other_layers_to_host() const {

@@ -2,7 +2,10 @@
 
 #include <deque>
 #include <map>
+#include <set>
 
+#include "runtime/engine/checkpoint_store.h"
+#include "runtime/engine/microbatch.h"
 #include "runtime/engine/worker.h"
 
 namespace millrace {
@@ -11,6 +14,17 @@ namespace millrace {
 struct DeviceBatch {
   Message input{};
   Message target{};
+};
+
+/// What one process has loaded of a batch.
+struct LoadedRows {
+  std::map<int, std::vector<DeviceBatch>> by_replica{};
+  /// By the micro-batch's number in the batch.
+  std::map<int, double> weights{};
+
+  /// All of the job's micro-batches, of which the other processes' are empty. A capture takes each
+  /// replica's first.
+  [[nodiscard]] std::vector<DeviceBatch> for_job(const Job& job) const;
 };
 
 /// The workers of this process, and all that they share. Only one thread at a time may call it,
@@ -43,22 +57,33 @@ class WorkerGroup {
   /// A copy of `value` on a worker's device, or on the host if that worker is in another process.
   Message to_device(const Value& value, int worker, bool channels_last);
 
+  /// Loads the inputs of the first stages here, and the targets of the last.
+  LoadedRows load_rows(const RowRequest& request);
   /// Whether `start` would first wait for all jobs to finish, to switch the layers' modes.
   [[nodiscard]] bool must_idle_for(bool evaluates) const;
 
   /// Gives the workers the job, and those of its micro-batches that are for them.
   void start(const std::shared_ptr<Job>& job, std::vector<DeviceBatch> microbatches);
 
-  // The next five need idle threads and devices.
+  // The next eight need idle threads and devices.
 
-  /// CPU copies of the tensors of the first replica's layers here, or of all layers.
-  TensorMap copy_weights(bool of_all_layers);
-  /// Sets the named parameters and buffers. The model must be with the user.
-  void overwrite_weights(const TensorMap& weights);
-  /// Adds the first replica's optimizer state.
-  void export_optimizer(TensorMap& into);
-  /// The model must have been taken.
-  void import_optimizer(const TensorMap& saved);
+  /// CPU copies of the tensors of the first replica's layers here, or of all that exist here.
+  TensorMap copy_weights(bool of_all_layers, bool with_deferred = true);
+  /// The first replica's tensors here, not copies. Rank 0 also has every weight without a source.
+  TensorMap state(StatePart part);
+  /// Runs `work` on the caller's stream for the tensor's device.
+  void on_stream_of(const at::Tensor& tensor, c10::function_ref<void()> work);
+  /// Contiguous and on the CPU. It is a copy only where it has to be.
+  at::Tensor on_host(const at::Tensor& tensor);
+  /// Sets those of the tensors that belong here. For weights the model must be with the user. For
+  /// the optimizer it must have been taken, and `forget_optimizer` called.
+  void put(StatePart part, const TensorMap& tensors);
+  /// Whether `put` has a use for the tensor of that name.
+  [[nodiscard]] bool wants(StatePart part, const std::string& name) const;
+  void forget_optimizer();
+  /// Makes the deferred parameters that belong here, and frees the others. Returns the names of
+  /// those that their sources did not give.
+  std::vector<std::string> make_deferred();
   /// Waits until the devices have done all that those calls have issued.
   void await_callers_streams() const;
 
@@ -75,6 +100,7 @@ class WorkerGroup {
   /// Runs `work` for each chunk on the caller's stream, and has the next job wait for it.
   void on_callers_streams(c10::function_ref<void(Chunk&)> work);
   void move_other_layers_to_host() const;
+  void overwrite_weights(const TensorMap& weights);
 
   const PipelineSpec& spec_;
   Backend& backend_;
@@ -88,6 +114,9 @@ class WorkerGroup {
   /// By replica, then by their order in the model.
   std::vector<Chunk*> chunks_;
 
+  /// The names of the weights that exist here, and of the parameters that are updated here.
+  std::set<std::string> weight_names_;
+  std::set<std::string> updated_names_;
   bool has_model_ = false;
   bool last_job_captured_ = false;
   /// The modes of all layers, if chunks share modules and so cannot switch their own.

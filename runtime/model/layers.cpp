@@ -6,6 +6,8 @@
 
 #include <algorithm>
 
+#include "runtime/model/deferred.h"
+
 namespace millrace {
 
 Model::Model(std::vector<Layer> layers) : layers_(std::move(layers)) {
@@ -26,6 +28,14 @@ Model::Model(std::vector<Layer> layers) : layers_(std::move(layers)) {
     if (!by_name.emplace(named.name, named.tensor).first->second.is_same(named.tensor)) {
       throw InvalidArgument(fmt::format(
           "the model has two tensors named '{}'; put its layer's name before each", named.name));
+    }
+  });
+  const std::vector<Deferred> deferred = deferred_in(layers_);
+  for_each_tensor(layers_, [&](const NamedTensor& named) {
+    const auto is_it = [&](const Deferred& each) { return each.tensor.is_same(named.tensor); };
+    if (is_placeholder(named.tensor) && std::ranges::none_of(deferred, is_it)) {
+      throw InvalidArgument(fmt::format(
+          "'{}' is a placeholder, so it must be a parameter and have a source", named.name));
     }
   });
 }

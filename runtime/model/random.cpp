@@ -6,11 +6,13 @@
 #include <ATen/core/Tensor.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/_fused_dropout.h>
+#include <ATen/ops/empty.h>
 #include <ATen/ops/empty_like.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <algorithm>
+#include <limits>
 #include <mutex>
 #include <unordered_map>
 
@@ -40,6 +42,7 @@ at::Generator new_generator(at::Device device) {
 }
 
 thread_local GraphGenerators* graph_generators = nullptr;
+thread_local DeferredDraws* deferred_draws = nullptr;
 
 /// Most layers draw nothing, so a generator is seeded only on its first use in a scope.
 class ThreadGenerators {
@@ -96,6 +99,19 @@ void supply_generator(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
   c10::IValue& generator =
       arguments[std::ranges::find_if(declared, is_generator) - declared.begin()];
   const auto tensor = std::find_if(arguments, stack->end(), std::mem_fn(&c10::IValue::isTensor));
+  const std::string& name = op.schema().name();
+  if (deferred_draws != nullptr && (name == "aten::uniform_" || name == "aten::normal_") &&
+      tensor->toTensor().dim() > 1) {
+    deferred_draws->note(
+        tensor->toTensor(),
+        [op, rest = torch::jit::Stack(arguments + 1, stack->end())](const at::Tensor& target) {
+          torch::jit::Stack call{target};
+          call.insert(call.end(), rest.begin(), rest.end());
+          op.callBoxed(call);
+        });
+    stack->erase(arguments + 1, stack->end());
+    return;
+  }
   // A factory such as `rand` has no tensor yet. It fills one in place, which comes back here.
   if (generator.isNone() && tensor != stack->end()) {
     generator = generators.on(tensor->toTensor().device());
@@ -178,6 +194,43 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 TORCH_LIBRARY_IMPL(aten, DeferredInit, library) { register_kernels(library); }
 
 RngScope::RngScope(const RngKey& key) : intercept_(kRngDispatchKey) { generators.begin_scope(key); }
+
+DeferredDraws::DeferredDraws(std::uint64_t seed)
+    : seed_(seed), others_({.seed = seed, .layer = -1}) {
+  deferred_draws = this;
+}
+
+DeferredDraws::~DeferredDraws() { deferred_draws = nullptr; }
+
+void DeferredDraws::note(const at::Tensor& tensor, std::function<void(const at::Tensor&)> draw) {
+  draws_[tensor.unsafeGetTensorImpl()] = {tensor, std::move(draw)};
+}
+
+void DeferredDraws::defer(std::vector<Layer>& layers, at::ScalarType dtype) const {
+  // No training or evaluation has this step.
+  RngKey key{.seed = seed_, .step = std::numeric_limits<std::int64_t>::min()};
+  for (Layer& layer : layers) {
+    key.microbatch = 0;
+    for (const auto& [name, parameter] : layer.parameters) {
+      ++key.microbatch;
+      if (is_placeholder(parameter)) {
+        continue;
+      }
+      if (const auto found = draws_.find(parameter.unsafeGetTensorImpl()); found != draws_.end()) {
+        layer.sources[name] = [key, draw = found->second.second, shape = parameter.sizes().vec()] {
+          const at::Tensor fresh = at::empty(shape, at::kFloat);
+          const RngScope scope(key);
+          draw(fresh);
+          return fresh;
+        };
+      } else {
+        layer.sources[name] = [small = parameter.variable_data()] { return small.clone(); };
+      }
+      parameter.set_data(placeholder(parameter.sizes(), dtype));
+    }
+    ++key.layer;
+  }
+}
 
 void GraphGenerators::lend_to(c10::function_ref<void()> work) {
   graph_generators = this;

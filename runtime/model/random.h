@@ -1,10 +1,13 @@
 #pragma once
 
+#include <millrace/model.h>
+
 #include <ATen/core/Generator.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
 #include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+#include <functional>
 #include <map>
 #include <vector>
 
@@ -31,6 +34,28 @@ class RngScope {
 
  private:
   c10::impl::IncludeDispatchKeyGuard intercept_;
+};
+
+/// Lets a network be built without drawing its weights. While it lives, this thread's `uniform_`
+/// and `normal_` on matrices and kernels are only noted, so their memory is never touched. Nothing
+/// may read those tensors, or change them in another way.
+class DeferredDraws {
+ public:
+  explicit DeferredDraws(std::uint64_t seed);
+  ~DeferredDraws();
+  DeferredDraws(const DeferredDraws&) = delete;
+  DeferredDraws& operator=(const DeferredDraws&) = delete;
+
+  /// Makes every parameter a placeholder of that dtype, with a source that depends only on the seed
+  /// and the parameter's place.
+  void defer(std::vector<Layer>& layers, at::ScalarType dtype) const;
+  void note(const at::Tensor& tensor, std::function<void(const at::Tensor&)> draw);
+
+ private:
+  std::uint64_t seed_;
+  RngScope others_;
+  /// By tensor, which the pair keeps alive: the latest draw into it.
+  std::map<const void*, std::pair<at::Tensor, std::function<void(const at::Tensor&)>>> draws_;
 };
 
 /// A generator for each layer of a graph that draws. A capture cannot seed one, but each replay

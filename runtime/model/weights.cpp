@@ -7,6 +7,11 @@
 #include <fmt/ranges.h>
 
 #include <algorithm>
+#include <set>
+
+#include "runtime/model/deferred.h"
+#include "runtime/util/json_fields.h"
+#include "runtime/util/safetensors.h"
 
 namespace millrace {
 namespace {
@@ -57,7 +62,94 @@ std::string prefix_of_model(const TensorMap& file, const TensorMap& model) {
   return best->first;
 }
 
+/// One file, or those that a folder in Hugging Face's layout names.
+std::set<std::filesystem::path> weight_files(const std::filesystem::path& path) {
+  std::error_code ignored;
+  if (!is_directory(path, ignored)) {
+    return {path};
+  }
+  const std::filesystem::path index = path / "model.safetensors.index.json";
+  if (exists(path / "model.safetensors", ignored) || !exists(index, ignored)) {
+    return {path / "model.safetensors"};
+  }
+  std::set<std::filesystem::path> files;
+  try {
+    const auto json = nlohmann::json::parse(io::read_file(index));
+    for (const auto& file : json.at("weight_map")) {
+      files.insert(path / std::filesystem::path(file.get<std::string>()).filename());
+    }
+  } catch (const Json::exception& error) {
+    throw InvalidArgument(fmt::format("{} is damaged: {}", index.string(), error.what()));
+  }
+  return files;
+}
+
+/// A task's model keeps its base under a prefix, such as "transformer.", that the base's files
+/// lack.
+TensorMap with_base_prefix(TensorMap file, const TensorMap& model) {
+  for (const auto& [name, tensor] : model) {
+    const auto found = file.find(name.substr(name.find('.') + 1));
+    if (found != file.end() && !model.contains(found->first)) {
+      file.emplace(name, found->second);
+    }
+  }
+  return file;
+}
+
 }  // namespace
+
+std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& path,
+                                                   const TensorMap& wanted) {
+  TensorMap described;
+  std::map<const void*, TensorSource> by_placeholder;
+  for (const std::filesystem::path& file : weight_files(path)) {
+    const auto reader = std::make_shared<SafetensorsReader>(file);
+    for (const auto& [name, tensor] : reader->describe()) {
+      described[name] = tensor;
+      by_placeholder[tensor.unsafeGetTensorImpl()] = [reader, key = name] {
+        return reader->read(key);
+      };
+    }
+  }
+  TensorMap file = with_base_prefix(unwrapped(described, wanted), wanted);
+  // Such as the head of another task.
+  std::erase_if(file, [&](const auto& each) { return !wanted.contains(each.first); });
+  const auto [usable, mismatches] = match_weights(file, wanted);
+  if (!mismatches.empty()) {
+    throw InvalidArgument(
+        fmt::format("{} does not fit the model: {}", path.string(), first_few(mismatches)));
+  }
+  std::map<const void*, TensorSource> by_tensor;
+  for (const auto& [name, tensor] : usable) {
+    by_tensor[wanted.at(name).unsafeGetTensorImpl()] =
+        by_placeholder.at(tensor.unsafeGetTensorImpl());
+  }
+  std::map<std::string, TensorSource> sources;
+  for (const auto& [name, tensor] : wanted) {
+    if (by_tensor.contains(tensor.unsafeGetTensorImpl())) {
+      sources[name] = by_tensor.at(tensor.unsafeGetTensorImpl());
+    }
+  }
+  return sources;
+}
+
+Model with_weights_from(std::vector<Layer> layers, const std::filesystem::path& path) {
+  TensorMap state;
+  for_each_tensor(layers, [&](const NamedTensor& own) { state[own.name] = own.tensor; });
+  const std::map<std::string, TensorSource> sources = weight_sources(path, state);
+  for (Layer& layer : layers) {
+    for (const auto& [name, parameter] : layer.parameters) {
+      make_placeholder(parameter);
+      layer.sources[name] = sources.at(name);
+    }
+    for (const auto& [name, buffer] : layer.buffers) {
+      if (sources.contains(name)) {
+        overwrite(buffer, sources.at(name)());
+      }
+    }
+  }
+  return Model(std::move(layers));
+}
 
 TensorMap unwrapped(const TensorMap& file, const TensorMap& model) {
   TensorMap plain;
@@ -112,7 +204,12 @@ std::vector<std::string> load_weights(const Model& model, const TensorMap& weigh
     throw InvalidArgument("the weights do not fit the model: " + first_few(mismatches));
   }
   for (const auto& [name, tensor] : usable) {
-    state.at(name).detach().copy_(tensor);
+    const at::Tensor& own = state.at(name);
+    if (is_placeholder(own)) {
+      overwrite(own, tensor);
+    } else {
+      own.detach().copy_(tensor);
+    }
   }
   return mismatches;
 }

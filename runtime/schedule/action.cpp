@@ -40,6 +40,13 @@ Action backward_action(const Topology& topology, const Work& work, Op op) {
   return action;
 }
 
+Action split_pass(const Topology& topology, const Work& work, Op op) {
+  if (op == Op::backward_weights) {
+    return {.op = op, .work = work};
+  }
+  return op == Op::forward ? forward_action(topology, work) : backward_action(topology, work, op);
+}
+
 void add_exchange(Round& round, int stage, int peer, const std::vector<MessageId>& sent,
                   const std::vector<MessageId>& received) {
   if (!sent.empty() || !received.empty()) {

@@ -1,12 +1,14 @@
 #pragma once
 
+#include <millrace/plan.h>
+
 #include <compare>
 #include <cstdint>
 #include <string>
 #include <vector>
 
-// The vocabulary of schedules. A model is cut into chunks; chunk c belongs to stage c % stages, and
-// each stage has one worker.
+// The vocabulary of schedules. A model is cut into chunks; each belongs to a stage, and each stage
+// has one worker.
 
 namespace millrace {
 
@@ -98,9 +100,18 @@ struct Topology {
   int replicas = 1;
   /// See Options.
   int max_unlabelled = 0;
+  /// See Plan.
+  bool v_shaped = false;
 
   [[nodiscard]] int chunks() const { return stages * chunks_per_stage; }
-  [[nodiscard]] int stage_of(int chunk) const { return chunk % stages; }
+  [[nodiscard]] int stage_of(int chunk) const { return stage_of_chunk(chunk, stages, v_shaped); }
+  [[nodiscard]] std::vector<int> chunks_of(int stage) const {
+    std::vector<int> own;
+    for (int first = 0; first < chunks(); first += stages) {
+      own.push_back(first + stage_of(first + stage));
+    }
+    return own;
+  }
   [[nodiscard]] bool is_last(int chunk) const { return chunk == chunks() - 1; }
   /// Whether the message needs an exchange.
   [[nodiscard]] bool crosses(const MessageId& id) const {
@@ -122,6 +133,9 @@ inline MessageId gradient_sum_from(int worker) { return {MessageKind::gradient_s
 Action forward_action(const Topology& topology, const Work& work, Op op = Op::forward);
 /// `op` is `backward` or `backward_input`.
 Action backward_action(const Topology& topology, const Work& work, Op op = Op::backward);
+
+/// `op` is `forward`, `backward_input` or `backward_weights`.
+Action split_pass(const Topology& topology, const Work& work, Op op);
 
 /// Adds both ends of one exchange between two stages, unless it would be empty.
 void add_exchange(Round& round, int stage, int peer, const std::vector<MessageId>& sent,

@@ -1,5 +1,6 @@
 #pragma once
 
+#include <algorithm>
 #include <cstdint>
 
 #include "runtime/schedule/action.h"
@@ -27,6 +28,20 @@ Round flush(Passes passes, const Topology& topology, std::int64_t batch, int mic
 template <Passes passes>
 Round flushing(const Topology& topology, const History& history) {
   return flush(passes, topology, history.batch(), history.microbatches());
+}
+
+/// A Schedule's `activations`, counted from passes that are split.
+template <Passes passes>
+int peak_activations(const Topology& topology, int stage, int microbatches) {
+  // By then the steady state has begun.
+  const int enough = std::min(microbatches, (2 * topology.chunks()) + 4);
+  int held = 0;
+  int peak = 0;
+  for (const Action& action : passes(topology, stage, 0, enough)) {
+    held += (action.op == Op::forward ? 1 : 0) - (action.op == Op::backward_weights ? 1 : 0);
+    peak = std::max(peak, held);
+  }
+  return peak;
 }
 
 }  // namespace millrace

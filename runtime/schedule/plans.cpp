@@ -16,7 +16,7 @@ namespace millrace {
 namespace {
 
 /// Version 2 adds "peer_copies".
-constexpr JsonFormat kPlanFormat{"plan", 2};
+constexpr JsonFormat kPlanFormat{"plan", 3};
 
 void require_consistent(const Plan& plan) {
   if (plan.balance.empty() || plan.balance.size() % plan.chunks != 0) {
@@ -123,6 +123,7 @@ void require_same_model(const Plan& plan, const std::vector<std::string>& layers
 
 void each_field(Plan& plan, auto field) {
   field("peer_copies", plan.peer_copies, rules::kFlag.optional());
+  field("v_shaped", plan.v_shaped, rules::kFlag.optional());
   field("balance", plan.balance, rules::kCount);
   field("devices", plan.devices, rules::kText.optional());
   field("chunks", plan.chunks, rules::kCount.optional());
@@ -139,7 +140,11 @@ void each_field(Plan& plan, auto field) {
 
 std::string to_json(const Plan& plan) {
   // The oldest version that holds the plan, so that hosts with an earlier release can read it.
-  Json json = write_fields(plan, JsonFormat{kPlanFormat.name, plan.peer_copies ? 2 : 1}.header());
+  const int version = std::max(plan.v_shaped ? 3 : 1, plan.peer_copies ? 2 : 1);
+  Json json = write_fields(plan, JsonFormat{kPlanFormat.name, version}.header());
+  if (!plan.v_shaped) {
+    json.erase("v_shaped");
+  }
   if (!plan.peer_copies) {
     json.erase("peer_copies");
   }
@@ -148,6 +153,9 @@ std::string to_json(const Plan& plan) {
 
 Plan plan_from_json(std::string_view text) {
   Plan plan = read_fields<Plan>(kPlanFormat.parse(text), kPlanFormat);
+  if (plan.v_shaped && plan.chunks != 2) {
+    kPlanFormat.refuse("chunks", "be 2 in a V-shaped plan");
+  }
   require_consistent(plan);
   return plan;
 }

@@ -11,8 +11,8 @@
 namespace millrace {
 
 std::span<const Schedule* const> all_schedules() {
-  static constexpr std::array kAll{&kSequential, &kOnline,   &kPartime,     &kPipeDream,
-                                   &kGPipe,      &kOneFOneB, &kInterleaved, &kZeroBubble};
+  static constexpr std::array kAll{&kSequential, &kOnline,      &kPartime,    &kPipeDream, &kGPipe,
+                                   &kOneFOneB,   &kInterleaved, &kZeroBubble, &kZbv,       &kVHalf};
   return kAll;
 }
 

@@ -19,6 +19,8 @@ struct Schedule {
 
   /// Whether it runs `Op::backward_input` and `Op::backward_weights` in place of `Op::backward`.
   bool splits_backward = false;
+  /// Whether it needs `Topology::v_shaped`, and so two chunks a stage.
+  bool v_shaped = false;
   /// The round that the history's latest call sets off.
   Round (*train)(const Topology&, const History&) = nullptr;
   /// What is left to do after it.
@@ -48,6 +50,8 @@ extern const Schedule kGPipe;
 extern const Schedule kOneFOneB;
 extern const Schedule kInterleaved;
 extern const Schedule kZeroBubble;
+extern const Schedule kZbv;
+extern const Schedule kVHalf;
 
 std::span<const Schedule* const> all_schedules();
 /// Throws InvalidArgument, listing the names.

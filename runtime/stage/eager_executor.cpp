@@ -27,17 +27,23 @@ void EagerExecutor::attach() {
   const std::span<const Layer> layers = spec_.layers();
   segments_.clear();
   std::vector<int> parameters;
+  // A backward pass holds a segment's gradients until it ends, beside the sum of the earlier ones.
+  constexpr std::size_t kLargestSegment = 128 << 20;
+  std::size_t bytes = 0;
   std::size_t first = 0;
   for (std::size_t end = 1; end <= layers.size(); ++end) {
     for (const auto& [name, tensor] : layers[end - 1].parameters) {
       const int index = state_.index_of(tensor);
       if (state_.leaves()[index].defined() && std::ranges::count(parameters, index) == 0) {
         parameters.push_back(index);
+        bytes += tensor.nbytes();
       }
     }
-    if (end == layers.size() || (splits_backward && !parameters.empty())) {
+    if (end == layers.size() || (splits_backward && !parameters.empty()) ||
+        bytes > kLargestSegment) {
       segments_.push_back({layers.subspan(first, end - first), std::exchange(parameters, {})});
       first = end;
+      bytes = 0;
     }
   }
 }

@@ -74,7 +74,7 @@ class EagerExecutor final : public StageExecutor {
   const ChunkSpec& spec_;
   const ChunkState& state_;
   WeightStash& stash_;
-  /// One; or, for a split backward pass, one that ends at each layer with weights. The weight half
+  /// Usually one. For a split backward pass, one ends at each layer with weights. The weight half
   /// then starts from the gradient at that layer's output, and repeats nothing of the input half.
   std::vector<Segment> segments_;
 };

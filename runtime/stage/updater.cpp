@@ -299,8 +299,7 @@ void Updater::export_state(TensorMap& into) const {
   for (const State& state : states_) {
     for (const auto& [key, tensor] : state.tensors) {
       if (tensor.defined()) {
-        into[state.name + "." + key] =
-            placed(tensor, at::kCPU, /*channels_last=*/false, /*copy=*/true);
+        into[state.name + "." + key] = tensor;
       }
     }
     if (state.updates > 0) {
@@ -326,12 +325,17 @@ void Updater::check_state(const TensorMap& saved, std::span<const NamedTensor> p
   }
 }
 
-void Updater::import_state(const TensorMap& saved, std::span<const at::Tensor> weights) {
+void Updater::forget_state() {
   for (Group& group : groups_) {
     group.counts.reset();
-    for (const std::size_t member : group.members) {
-      states_[member] = {states_[member].name};
-    }
+  }
+  for (State& state : states_) {
+    state = {state.name};
+  }
+}
+
+void Updater::import_state(const TensorMap& saved, std::span<const at::Tensor> weights) {
+  for (Group& group : groups_) {
     for (const std::size_t member : group.members) {
       State& state = states_[member];
       const at::Tensor& weight = weights[member];

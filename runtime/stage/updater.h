@@ -42,11 +42,12 @@ class Updater {
             const at::Tensor& lr);
 
   // In a checkpoint, each tensor of the state is named "<parameter>.<PyTorch's key>".
-  /// Adds copies on the CPU.
+  /// Adds the tensors themselves.
   void export_state(TensorMap& into) const;
   /// Throws InvalidArgument unless `import_state` can take it.
   void check_state(const TensorMap& saved, std::span<const NamedTensor> parameters) const;
-  /// Replaces the state with its parameters' part of `saved`.
+  void forget_state();
+  /// Adds copies of its parameters' part of `saved`.
   void import_state(const TensorMap& saved, std::span<const at::Tensor> weights);
 
  private:

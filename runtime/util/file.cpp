@@ -4,11 +4,12 @@
 
 #include <fcntl.h>
 #include <fmt/format.h>
+#include <sys/mman.h>
 #include <unistd.h>
 
 #include <algorithm>
-#include <atomic>
 #include <cerrno>
+#include <random>
 #include <system_error>
 #include <utility>
 
@@ -50,6 +51,21 @@ class Descriptor {
     }
   }
 
+  void write(std::uint64_t offset, std::string_view bytes) const {
+    if (::lseek(fd_, static_cast<off_t>(offset), SEEK_SET) < 0) {
+      throw std::system_error(last_error());
+    }
+    write(bytes);
+  }
+
+  [[nodiscard]] std::shared_ptr<char> map(std::uint64_t bytes) const {
+    void* const memory = ::mmap(nullptr, bytes, PROT_READ, MAP_PRIVATE, fd_, 0);
+    if (memory == MAP_FAILED) {
+      throw std::system_error(last_error());
+    }
+    return {static_cast<char*>(memory), [bytes](char* first) { ::munmap(first, bytes); }};
+  }
+
   void sync() const {
     // EINVAL: the file system has no way to sync, as with folders on some network mounts.
     if (::fsync(fd_) != 0 && errno != EINVAL) {
@@ -61,11 +77,17 @@ class Descriptor {
   int fd_;
 };
 
+void writing(const fs::path& path, const auto& work) try {
+  work();
+} catch (const std::system_error& error) {
+  throw Error(fmt::format("cannot write {}: {}", path.string(), error.code().message()));
+}
+
 /// In the same folder, because a rename is atomic only within one file system.
 fs::path temporary_beside(const fs::path& path) {
-  static std::atomic<std::uint64_t> count = 0;
+  std::random_device random;
   return path.parent_path() /
-         fmt::format(".{}.{}-{}.tmp", path.filename().string(), ::getpid(), count++);
+         fmt::format(".{}.{}-{}.tmp", path.filename().string(), random(), random());
 }
 
 }  // namespace
@@ -101,6 +123,17 @@ std::string InputFile::read(std::uint64_t bytes) {
   return content;
 }
 
+void InputFile::seek(std::uint64_t offset) {
+  stream_.clear();
+  stream_.seekg(static_cast<std::streamoff>(offset));
+}
+
+std::shared_ptr<char> map_file(const fs::path& path, std::uint64_t bytes) try {
+  return Descriptor(path, O_RDONLY).map(bytes);
+} catch (const std::system_error& error) {
+  fail_to_read(path, error.code().message());
+}
+
 std::string read_file(const fs::path& path) {
   InputFile file(path);
   return file.read(file.size());
@@ -116,26 +149,46 @@ std::uint32_t checksum_of(const fs::path& path) {
   return checksum;
 }
 
-void write_atomically(const fs::path& path, std::span<const std::string_view> parts) {
-  const fs::path temporary = temporary_beside(path);
-  try {
-    const Descriptor file(temporary, O_WRONLY | O_CREAT | O_TRUNC | O_NOFOLLOW);
-    for (const std::string_view part : parts) {
-      file.write(part);
-    }
-    file.sync();
-    fs::rename(temporary, path);
+AtomicFile::AtomicFile(fs::path path)
+    : path_(std::move(path)), temporary_(temporary_beside(path_)) {
+  writing(path_, [&] { const Descriptor created(temporary_, O_WRONLY | O_CREAT | O_EXCL); });
+}
+
+AtomicFile::~AtomicFile() {
+  std::error_code ignored;
+  fs::remove(temporary_, ignored);
+}
+
+void AtomicFile::write(std::uint64_t offset, std::string_view bytes) const {
+  writing(path_, [&] { Descriptor(temporary_, O_WRONLY | O_NOFOLLOW).write(offset, bytes); });
+}
+
+void AtomicFile::commit() const {
+  writing(path_, [&] {
+    Descriptor(temporary_, O_WRONLY | O_NOFOLLOW).sync();
+    fs::rename(temporary_, path_);
     // The new name is on disk only once its folder is.
-    Descriptor(fs::absolute(path).parent_path(), O_RDONLY | O_DIRECTORY).sync();
-  } catch (const std::system_error& error) {
-    std::error_code ignored;
-    fs::remove(temporary, ignored);
-    throw Error(fmt::format("cannot write {}: {}", path.string(), error.code().message()));
+    Descriptor(fs::absolute(path_).parent_path(), O_RDONLY | O_DIRECTORY).sync();
+  });
+}
+
+bool try_to_write_into(const fs::path& temporary, std::uint64_t offset,
+                       std::string_view bytes) try {
+  if (intended_name(temporary) == temporary.filename()) {
+    return false;
   }
+  const Descriptor file(temporary, O_WRONLY | O_NOFOLLOW);
+  file.write(offset, bytes);
+  file.sync();
+  return true;
+} catch (const std::system_error&) {
+  return false;
 }
 
 void write_atomically(const fs::path& path, std::string_view content) {
-  write_atomically(path, std::span(&content, 1));
+  const AtomicFile file(path);
+  file.write(0, content);
+  file.commit();
 }
 
 void append_durably(const fs::path& path, std::uint64_t kept, std::string_view content) try {

@@ -1,10 +1,13 @@
 // The format: the length of a JSON header as 8 little-endian bytes, the header, then the tensors'
 // bytes, row-major, with no gaps. The header maps each name to its dtype, shape and byte range.
 
+#include "runtime/util/safetensors.h"
+
 #include <millrace/error.h>
 #include <millrace/safetensors.h>
 
 #include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <fmt/format.h>
 #include <nlohmann/json.hpp>
 
@@ -19,6 +22,7 @@
 #include <utility>
 #include <vector>
 
+#include "runtime/util/crc32c.h"
 #include "runtime/util/file.h"
 
 namespace millrace {
@@ -60,15 +64,6 @@ constexpr std::array kDtypes{
 class Damaged : public Error {
  public:
   using Error::Error;
-};
-
-/// One tensor, as the header describes it.
-struct Entry {
-  std::string name;
-  at::ScalarType type;
-  std::vector<std::int64_t> shape;
-  std::uint64_t begin;
-  std::uint64_t end;
 };
 
 json read_header(io::InputFile& file, std::uint64_t& data_bytes) {
@@ -142,7 +137,7 @@ std::int64_t bytes_of(const std::string& name, at::ScalarType type, at::IntArray
   return std::ranges::find(shape, 0) == shape.end() ? bytes : 0;
 }
 
-Entry parse_entry(const std::string& name, const json& entry) {
+TensorEntry parse_entry(const std::string& name, const json& entry) {
   const at::ScalarType type = parse_dtype(name, entry);
   std::vector<std::int64_t> shape = parse_sizes(name, entry, "shape");
   const std::vector<std::int64_t> range = parse_sizes(name, entry, "data_offsets");
@@ -154,9 +149,9 @@ Entry parse_entry(const std::string& name, const json& entry) {
 }
 
 /// The entries, in the order of their offsets, must cover the data exactly.
-void check_coverage(const std::vector<Entry>& entries, std::uint64_t data_bytes) {
+void check_coverage(const std::vector<TensorEntry>& entries, std::uint64_t data_bytes) {
   std::uint64_t covered = 0;
-  for (const Entry& entry : entries) {
+  for (const TensorEntry& entry : entries) {
     if (entry.begin != covered) {
       throw Damaged(fmt::format("tensor '{}' overlaps another or follows a gap", entry.name));
     }
@@ -171,76 +166,125 @@ void check_coverage(const std::vector<Entry>& entries, std::uint64_t data_bytes)
   }
 }
 
-TensorFile read_content(io::InputFile& file) {
-  std::uint64_t data_bytes = 0;
-  const json header = read_header(file, data_bytes);
+}  // namespace
 
-  TensorFile content;
-  std::vector<Entry> entries;
+SafetensorsReader::SafetensorsReader(const std::filesystem::path& path) try : file_(path) {
+  std::uint64_t data_bytes = 0;
+  const json header = read_header(file_, data_bytes);
+  std::vector<TensorEntry> entries;
   for (const auto& [name, value] : header.get_ref<const json::object_t&>()) {
     if (name == kMetadataKey) {
-      content.metadata = parse_metadata(value);
+      metadata_ = parse_metadata(value);
     } else {
       entries.push_back(parse_entry(name, value));
     }
   }
-  std::ranges::sort(entries, {}, [](const Entry& each) { return std::pair(each.begin, each.end); });
+  std::ranges::sort(entries, {},
+                    [](const TensorEntry& each) { return std::pair(each.begin, each.end); });
   check_coverage(entries, data_bytes);
+  for (TensorEntry& entry : entries) {
+    entry.begin += file_.size() - data_bytes;
+    entry.end += file_.size() - data_bytes;
+    entries_[entry.name] = entry;
+  }
+} catch (const Damaged& cause) {
+  throw InvalidArgument(
+      fmt::format("{} is not a valid safetensors file: {}", path.string(), cause.what()));
+}
 
-  for (const Entry& entry : entries) {
-    at::Tensor tensor = at::empty(entry.shape, entry.type);
-    file.read(tensor.data_ptr(), entry.end - entry.begin);
-    content.tensors.emplace(entry.name, std::move(tensor));
+TensorMap SafetensorsReader::describe() const {
+  TensorMap described;
+  for (const auto& [name, entry] : entries_) {
+    described[name] = placeholder(entry.shape, entry.type);
+  }
+  return described;
+}
+
+at::Tensor SafetensorsReader::read(const std::string& name) {
+  const TensorEntry& entry = entries_.at(name);
+  at::Tensor tensor = at::empty(entry.shape, entry.type);
+  const std::lock_guard lock(mutex_);
+  file_.seek(entry.begin);
+  file_.read(tensor.data_ptr(), entry.end - entry.begin);
+  return tensor;
+}
+
+std::uint32_t SafetensorsReader::checksum_of(const std::string& name) {
+  constexpr std::uint64_t kBlock = 1 << 20;
+  const TensorEntry& entry = entries_.at(name);
+  const std::lock_guard lock(mutex_);
+  file_.seek(entry.begin);
+  std::uint32_t checksum = 0;
+  for (std::uint64_t next = entry.begin; next < entry.end; next += kBlock) {
+    checksum = crc32c(file_.read(std::min(kBlock, entry.end - next)), checksum);
+  }
+  return checksum;
+}
+
+TensorFile read_safetensors(const std::filesystem::path& path) {
+  SafetensorsReader reader(path);
+  TensorFile content{.metadata = reader.metadata()};
+  for (const auto& [name, entry] : reader.entries()) {
+    content.tensors[name] = reader.read(name);
   }
   return content;
 }
 
-}  // namespace
-
-TensorFile read_safetensors(const std::filesystem::path& path) {
-  io::InputFile file(path);
-  try {
-    return read_content(file);
-  } catch (const Damaged& cause) {
-    throw InvalidArgument(
-        fmt::format("{} is not a valid safetensors file: {}", path.string(), cause.what()));
+TensorFile map_safetensors(const std::filesystem::path& path) {
+  SafetensorsReader reader(path);
+  const std::shared_ptr<char> memory = io::map_file(path, std::filesystem::file_size(path));
+  TensorFile content{.metadata = reader.metadata()};
+  for (const auto& [name, entry] : reader.entries()) {
+    const bool is_aligned = entry.begin % c10::elementSize(entry.type) == 0;
+    content.tensors[name] = is_aligned ? at::from_blob(
+                                             memory.get() + entry.begin, entry.shape,
+                                             [memory](void* /*first*/) {}, entry.type)
+                                       : reader.read(name);
   }
+  return content;
 }
 
-void write_safetensors(const std::filesystem::path& path, const TensorFile& content) {
+TensorEntries write_header(const io::AtomicFile& file, const TensorFile& described) {
   // Widest elements first, so that each tensor is aligned for readers that map the file.
-  std::vector<std::pair<std::string, at::Tensor>> tensors(content.tensors.begin(),
-                                                          content.tensors.end());
+  std::vector<std::pair<std::string, at::Tensor>> tensors(described.tensors.begin(),
+                                                          described.tensors.end());
   std::ranges::stable_sort(tensors, std::greater(),
                            [](const auto& each) { return each.second.element_size(); });
-
   json header = json::object();
-  if (!content.metadata.empty()) {
-    header[std::string(kMetadataKey)] = content.metadata;
+  if (!described.metadata.empty()) {
+    header[std::string(kMetadataKey)] = described.metadata;
   }
-  std::vector<std::string_view> data;
+  TensorEntries entries;
   std::uint64_t offset = 0;
-  for (auto& [name, tensor] : tensors) {
+  for (const auto& [name, tensor] : tensors) {
     const auto* dtype = std::ranges::find(kDtypes, tensor.scalar_type(), &Dtype::type);
     if (dtype == kDtypes.end() || name == kMetadataKey) {
       throw InvalidArgument(fmt::format("safetensors cannot hold a {} tensor named '{}'",
                                         c10::toString(tensor.scalar_type()), name));
     }
-    tensor = tensor.detach().cpu().contiguous();
-    header[name] = {{"dtype", dtype->name},
-                    {"shape", tensor.sizes().vec()},
-                    {"data_offsets", {offset, offset + tensor.nbytes()}}};
-    offset += tensor.nbytes();
-    data.emplace_back(static_cast<const char*>(tensor.const_data_ptr()), tensor.nbytes());
+    const std::uint64_t begin = std::exchange(offset, offset + tensor.nbytes());
+    entries[name] = {name, dtype->type, tensor.sizes().vec(), begin, offset};
+    header[name] = {
+        {"dtype", dtype->name}, {"shape", tensor.sizes().vec()}, {"data_offsets", {begin, offset}}};
   }
-
   std::string text = header.dump(-1, ' ', /*ensure_ascii=*/false, json::error_handler_t::replace);
   text.append((kLengthBytes - (text.size() % kLengthBytes)) % kLengthBytes, ' ');
   const auto length = std::bit_cast<std::array<char, kLengthBytes>>(std::uint64_t{text.size()});
+  text.insert(0, length.data(), length.size());
+  file.write(0, text);
+  for (auto& [name, entry] : entries) {
+    entry.begin += text.size();
+    entry.end += text.size();
+  }
+  return entries;
+}
 
-  std::vector<std::string_view> parts{{length.data(), length.size()}, text};
-  parts.insert(parts.end(), data.begin(), data.end());
-  io::write_atomically(path, parts);
+void write_safetensors(const std::filesystem::path& path, const TensorFile& content) {
+  const io::AtomicFile file(path);
+  for (const auto& [name, entry] : write_header(file, content)) {
+    file.write(entry.begin, bytes_in(content.tensors.at(name).detach().cpu().contiguous()));
+  }
+  file.commit();
 }
 
 }  // namespace millrace

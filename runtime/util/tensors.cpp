@@ -1,15 +1,48 @@
 #include "runtime/util/tensors.h"
 
 #include <millrace/error.h>
+#include <millrace/model.h>
 
 #include <ATen/MemoryOverlap.h>
+#include <ATen/ops/empty.h>
+#include <ATen/ops/from_blob.h>
 #include <ATen/ops/stack.h>
+#include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <array>
 #include <cmath>
 
 namespace millrace {
+
+namespace {
+
+/// Wide enough for any dtype. With all bits set, it is NaN in each of the real ones.
+struct alignas(16) PlaceholderElement {
+  std::array<std::uint64_t, 2> bits{~0ULL, ~0ULL};
+};
+
+/// Its address is what marks a placeholder.
+void free_placeholder(void* element) { delete static_cast<PlaceholderElement*>(element); }
+
+}  // namespace
+
+at::Tensor placeholder(at::IntArrayRef shape, at::ScalarType dtype) {
+  const c10::InferenceMode normal_tensors(false);
+  auto* const element = new PlaceholderElement;
+  const std::vector<std::int64_t> strides(shape.size());
+  return at::for_blob(element, shape)
+      .strides(strides)
+      .context(element, &free_placeholder)
+      .options(dtype)
+      .make_tensor();
+}
+
+bool is_placeholder(const at::Tensor& tensor) {
+  return tensor.defined() && tensor.has_storage() &&
+         tensor.storage().data_ptr().get_deleter() == &free_placeholder;
+}
 
 const at::Tensor& Value::tensor() const {
   if (tensors_.size() != 1) {
@@ -114,7 +147,9 @@ at::Tensor placed(const at::Tensor& tensor, at::Device memory, bool channels_las
 }
 
 void overwrite(const at::Tensor& buffer, const at::Tensor& numbers) {
-  if (buffer.sizes() == numbers.sizes()) {
+  if (is_placeholder(buffer)) {
+    buffer.set_data(at::empty(buffer.sizes(), buffer.scalar_type()).copy_(numbers.variable_data()));
+  } else if (buffer.sizes() == numbers.sizes()) {
     buffer.variable_data().copy_(numbers);
   } else {
     buffer.set_data(placed(numbers, buffer.device(), /*channels_last=*/false, /*copy=*/true));

@@ -63,8 +63,9 @@ inline at::MemoryFormat format_for(const at::Tensor& tensor, bool channels_last)
 /// the result may share its memory.
 at::Tensor placed(const at::Tensor& tensor, at::Device memory, bool channels_last, bool copy);
 
-/// Copies `numbers` into `buffer`, which gets new memory if its shape differs. Autograd does not
-/// see the write: pending backward passes have saved batch norm's statistics, but never read them.
+/// Copies `numbers` into `buffer`, which gets new memory if it is a placeholder or its shape
+/// differs. Autograd does not see the write: pending backward passes have saved batch norm's
+/// statistics, but never read them.
 void overwrite(const at::Tensor& buffer, const at::Tensor& numbers);
 
 }  // namespace millrace

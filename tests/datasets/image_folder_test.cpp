@@ -211,7 +211,7 @@ TEST_F(ImageFolder, SizeAndChannelsFollowFromAllImages) {
   EXPECT_THAT(data.notes, ElementsAre(HasSubstr("become 5x5")));
   EXPECT_TRUE(same_images(load({.limits = {.test = 1}, .resolution = 2}).test,
                           {3, 2, 2, std::vector<std::uint8_t>(12, 70), {0}}));
-  EXPECT_THAT(loading({.resolution = 1LL << 40}), is_refused_with("limit of 8192 MiB"));
+  EXPECT_THAT(loading({.resolution = 1LL << 40}), is_refused_with("limit of 100 million"));
 }
 
 TEST(Resize, InterpolatesWhenGrowingAndAveragesWhenShrinking) {

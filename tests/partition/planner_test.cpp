@@ -163,7 +163,7 @@ TEST(Planner, AutoGivesAnExactScheduleAndRecomputesOnlyToFit) {
   Options options = staged(2, "auto");
   const Batch batch = wide_batch(8 * kRows);
   const Plan roomy = balance(wide_net(12), batch, options);
-  EXPECT_THAT(kSynchronous, testing::Contains(roomy.schedule));
+  EXPECT_TRUE(find_schedule(roomy.schedule).exact);
   EXPECT_FALSE(roomy.recompute);
   EXPECT_EQ(plan_from_json(to_json(roomy)), roomy);
 

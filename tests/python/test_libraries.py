@@ -182,6 +182,8 @@ def trained(model, batches, **options):
     "options",
     [
         {"schedule": "gpipe", "balance": [1, 7, 3, -1], "recompute": True},
+        {"schedule": "zbv", "balance": [3, 6, 4, 7, 2, -1], "clip_norm": 1e9},
+        {"schedule": "v-half", "balance": [5, 5, 9, -1], "replicas": 2},
         {"schedule": "zero-bubble", "balance": [6, 9, -1]},
         {"schedule": "interleaved", "balance": [5, 5, 9, -1], "replicas": 2},
     ],

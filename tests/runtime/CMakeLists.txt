@@ -3,6 +3,7 @@ millrace_add_tests(millrace-runtime-tests
     audit_test.cpp
     checkpoint_test.cpp
     cuts_test.cpp
+    deferred_test.cpp
     determinism_test.cpp
     devices_test.cpp
     failures_test.cpp
@@ -25,12 +26,13 @@ millrace_add_tests(millrace-runtime-tests
     rules_test.cpp
     schedule_test.cpp
     trace_test.cpp
+    v_shaped_test.cpp
     weights_test.cpp
   DEPENDS millrace_test_support
   EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
 
-set(across_processes Ranks.* */Replicas.* *Crossing.* Property.* Online.* LateLabels.*
+set(across_processes Ranks.* DeferredWeights.* LoadingRows.* */VShaped.* */Replicas.* *Crossing.* Property.* Online.* LateLabels.*
   */BadGradient.* */Rule.HoldsAtEveryCut* */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch*
   */Rule.HoldsWithEachStageFrozen* */Accumulation.Clips* */Accumulation.SumsATied*
   */Accumulation.TrainsOneModule*)

@@ -56,16 +56,49 @@ TEST(Checker, PassesExactSchedulesOfAnyShape) {
   }
 }
 
+TEST(Checker, PassesTheVShapedSchedules) {
+  for (const Schedule* schedule : {&kZbv, &kVHalf}) {
+    for (int stages = 1; stages <= 9; ++stages) {
+      for (const int microbatches : {1, 2, 3, 5, 8, 13, 50}) {
+        const std::vector<Call> calls{{Call::Kind::train, microbatches}, {Call::Kind::infer, 2}};
+        ASSERT_EQ(
+            check(*schedule, {.stages = stages, .chunks_per_stage = 2, .v_shaped = true}, calls),
+            std::nullopt)
+            << schedule->name << ": " << stages << ", " << microbatches;
+      }
+    }
+  }
+}
+
+TEST(Simulator, ZbvHasNoBubbleAtTheMemoryOf1F1BAndVHalfHoldsAboutHalf) {
+  constexpr int kStages = 8;
+  constexpr int kMicrobatches = 32;
+  const Topology topology{.stages = kStages, .chunks_per_stage = 2, .v_shaped = true};
+  const auto one_slot = [](const Action& action) { return action.op == Op::update ? 0.0 : 1.0; };
+  const Timeline timeline =
+      simulate(topology, rounds_of(kZbv, topology, 1, kMicrobatches), {.action = one_slot});
+  // Only the stages' staggered start is left.
+  EXPECT_EQ(timeline.duration, (6 * kMicrobatches) + kStages - 1);
+  // A chunk of a V has half of a stage's layers.
+  const int of_1f1b = 2 * kOneFOneB.activations({kStages}, 0, kMicrobatches);
+  for (int stage = 0; stage < kStages; ++stage) {
+    EXPECT_LE(kZbv.activations(topology, stage, kMicrobatches), of_1f1b);
+    EXPECT_LE(kVHalf.activations(topology, stage, kMicrobatches), 0.65 * of_1f1b);
+  }
+}
+
 TEST(Checker, PassesEveryScheduleOnRandomTiesAndCalls) {
   std::mt19937 random(1);
   const auto below = [&](int limit) { return static_cast<int>(random() % limit); };
   for (const Schedule* schedule : all_schedules()) {
     for (int trial = 0; trial < 40; ++trial) {
       Topology topology{.stages = 1 + below(6),
-                        .chunks_per_stage = schedule == &kInterleaved ? 1 + below(3) : 1,
+                        .chunks_per_stage =
+                            schedule == &kInterleaved ? 1 + below(3) : (schedule->v_shaped ? 2 : 1),
                         .clips = schedule->accumulates && below(2) == 0,
                         .delay_per_stage = below(3),
-                        .replicas = schedule->accumulates ? 1 + below(4) : 1};
+                        .replicas = schedule->accumulates ? 1 + below(4) : 1,
+                        .v_shaped = schedule->v_shaped};
       for (int borrower = 1; schedule->accumulates && borrower < topology.chunks(); ++borrower) {
         if (below(3) == 0) {
           topology.ties.push_back({below(borrower), borrower});

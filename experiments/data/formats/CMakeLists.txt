@@ -8,6 +8,7 @@ millrace_add_library(millrace_datasets
     image_dataset.cpp
     image_file.cpp
     image_folder.cpp
+    images.cpp
     jpeg_decoder.cpp
     leptonica_decoder.cpp
     limits.cpp
@@ -20,6 +21,6 @@ millrace_add_library(millrace_datasets
   DEPENDS
     millrace_util
     curl::headers leptonica::headers JPEG::JPEG LibArchive::LibArchive libmd::libmd PNG::PNG ZLIB::ZLIB
-    ${CMAKE_DL_LIBS})
+    Threads::Threads ${CMAKE_DL_LIBS})
 
 millrace_unity(millrace_datasets)

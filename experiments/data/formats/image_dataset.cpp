@@ -181,13 +181,18 @@ ImageDataset load_dataset(const DataRequest& request) {
   if (request.resolution.value_or(1) < 1) {
     throw InvalidArgument(fmt::format("--resolution {} is not positive", *request.resolution));
   }
+  if (const std::int64_t side = request.resolution.value_or(1);
+      side > formats::kMaxImagePixels / side) {
+    throw InvalidArgument(fmt::format("--resolution {} is more than the limit of {} million pixels",
+                                      side, formats::kMaxImagePixels / 1'000'000));
+  }
   DataRequest needed = request;
   if (request.test_only) {
     needed.limits.train.reset();
   }
   ImageDataset data = request.path.empty() ? generate_dataset(needed) : read_dataset(needed);
   if (request.resolution) {
-    formats::resize_dataset(data, *request.resolution);
+    formats::resize_dataset(data, *request.resolution, request.cache_bytes);
   }
   return data;
 }

@@ -2,6 +2,7 @@
 
 #include <cstdint>
 #include <filesystem>
+#include <functional>
 #include <optional>
 #include <span>
 #include <string>
@@ -12,6 +13,8 @@ namespace millrace::experiments {
 /// The label of a sample that has none, which cross-entropy ignores.
 inline constexpr std::int64_t kNoLabel = -100;
 
+inline constexpr std::int64_t kDefaultCacheBytes = 256 << 20;
+
 /// Labelled images of one size, in the order [image, channel, row, column].
 struct Images {
   std::int64_t channels = 0;
@@ -21,8 +24,18 @@ struct Images {
   std::vector<std::int64_t> labels{};
   /// Replaces `pixels` for images of more than 8 bits. White is 65535.
   std::vector<std::uint16_t> deep_pixels{};
+  /// If set, the pixels are not in memory, and this makes those of some images. Any thread may call
+  /// it. It throws InvalidArgument for a damaged file.
+  std::function<Images(std::span<const std::int64_t> samples)> fetch{};
 
   [[nodiscard]] std::int64_t size() const { return std::ssize(labels); }
+
+  /// Those images, in memory.
+  [[nodiscard]] Images select(std::span<const std::int64_t> samples) const;
+  /// Calls `use` with all images in order, some at a time and in memory. Threads fetch them ahead.
+  void for_each_block(const std::function<void(const Images&)>& use) const;
+  /// Fetches all images for good, if they have at most that many bytes.
+  void keep_within(std::int64_t bytes);
 
   /// Calls `use` with whichever pixels there are.
   template <class Use>
@@ -93,6 +106,10 @@ struct DataRequest {
   /// These two come from the training's ImageDataset, through the weights' metadata.
   std::vector<std::string> class_names{};
   std::string held_out_from{};
+
+  /// A split whose images take more bytes is not held in memory, unless its file has them as they
+  /// are needed.
+  std::int64_t cache_bytes = kDefaultCacheBytes;
 };
 
 /// Throws InvalidArgument, naming the file and what is wrong with it.

@@ -3,6 +3,7 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <memory>
 #include <utility>
 
 #include "experiments/data/formats/class_folders.h"
@@ -347,6 +348,21 @@ Images decode_files(const std::vector<LabelledFile>& files, const ImageShape& sh
   return images;
 }
 
+Images images_in(const std::vector<LabelledFile>& files, const ImageShape& shape,
+                 std::int64_t cache_bytes) {
+  Images images{shape.channels, shape.height, shape.width, {}, labels_of(files)};
+  images.fetch = [all = std::make_shared<const std::vector<LabelledFile>>(files),
+                  shape](std::span<const std::int64_t> samples) {
+    std::vector<LabelledFile> chosen;
+    for (const std::int64_t sample : samples) {
+      chosen.push_back((*all)[sample]);
+    }
+    return decode_files(chosen, shape);
+  };
+  images.keep_within(cache_bytes);
+  return images;
+}
+
 }  // namespace
 
 ImageDataset read_image_folder(const std::filesystem::path& folder, const DataRequest& request) {
@@ -363,10 +379,9 @@ ImageDataset read_image_folder(const std::filesystem::path& folder, const DataRe
     return data;
   }
   const ImageShape shape = common_shape(files, request.resolution, data.notes);
-  check_dataset_size(shape, counts.train + counts.test);
   const std::vector<LabelledFile> test = first_files(files.test, counts.test);
-  data.train = decode_files(first_files(files.train, counts.train), shape);
-  data.test = decode_files(test, shape);
+  data.train = images_in(first_files(files.train, counts.train), shape, request.cache_bytes);
+  data.test = images_in(test, shape, request.cache_bytes);
   for (const LabelledFile& file : test) {
     data.test_names.push_back(file.path.lexically_relative(request.path));
   }

@@ -11,8 +11,6 @@ namespace millrace::experiments::formats {
 
 inline constexpr std::int64_t kMebibyte = 1 << 20;
 
-/// A data set is held in memory, a byte for each channel of each pixel.
-inline constexpr std::int64_t kMaxDatasetBytes = 8192 * kMebibyte;
 inline constexpr std::int64_t kMaxImagePixels = 100'000'000;
 /// After decompression.
 inline constexpr std::int64_t kMaxIdxBytes = 1024 * kMebibyte;

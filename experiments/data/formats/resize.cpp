@@ -1,15 +1,10 @@
 #include "experiments/data/formats/resize.h"
 
-#include <millrace/error.h>
-
-#include <fmt/format.h>
-
 #include <algorithm>
 #include <cmath>
+#include <memory>
 #include <utility>
 #include <vector>
-
-#include "experiments/data/formats/limits.h"
 
 namespace millrace::experiments::formats {
 namespace {
@@ -94,15 +89,6 @@ std::vector<Pixel> with_other_channels(const Images& images, std::span<const Pix
 
 }  // namespace
 
-void check_dataset_size(const ImageShape& shape, std::int64_t count) {
-  if (count >
-      kMaxDatasetBytes / (shape.is_deep ? 2 : 1) / shape.channels / shape.height / shape.width) {
-    throw InvalidArgument(fmt::format(
-        "{} images of {}x{} take more than the limit of {} MiB; lower --resolution or --samples",
-        count, shape.width, shape.height, kMaxDatasetBytes / kMebibyte));
-  }
-}
-
 template <class From, class To>
 void append_resized(std::span<const From> planes, const ImageShape& from, const ImageShape& to,
                     std::vector<To>& pixels) {
@@ -129,18 +115,29 @@ void set_channels(Images& images, std::int64_t channels) {
   if (images.channels * channels != 3) {
     return;
   }
-  check_dataset_size({channels, images.height, images.width, !images.deep_pixels.empty()},
-                     images.size());
+  if (images.fetch) {
+    images.fetch = [fetch = images.fetch, channels](std::span<const std::int64_t> samples) {
+      Images some = fetch(samples);
+      set_channels(some, channels);
+      return some;
+    };
+  }
   images.pixels = with_other_channels<std::uint8_t>(images, images.pixels);
   images.deep_pixels = with_other_channels<std::uint16_t>(images, images.deep_pixels);
   images.channels = channels;
 }
 
-void resize_dataset(ImageDataset& data, std::int64_t side) {
-  if (data.test.height != side || data.test.width != side) {
-    check_dataset_size({data.test.channels, side, side}, data.train.size() + data.test.size());
-    data.train = resized(std::move(data.train), side);
-    data.test = resized(std::move(data.test), side);
+void resize_dataset(ImageDataset& data, std::int64_t side, std::int64_t cache_bytes) {
+  if (data.test.height == side && data.test.width == side) {
+    return;
+  }
+  for (Images* split : {&data.train, &data.test}) {
+    const auto original = std::make_shared<const Images>(std::move(*split));
+    *split = {original->channels, side, side, {}, original->labels};
+    split->fetch = [original, side](std::span<const std::int64_t> samples) {
+      return resized(original->select(samples), side);
+    };
+    split->keep_within(cache_bytes);
   }
 }
 

@@ -9,9 +9,6 @@
 
 namespace millrace::experiments::formats {
 
-/// Throws InvalidArgument if `count` images of this shape are over the limit of a data set.
-void check_dataset_size(const ImageShape& shape, std::int64_t count);
-
 /// Appends an image's planes, stretched to the shape `to`: bilinear, and averaged over the area
 /// where it shrinks. A grey image fills every channel. The values keep their scale.
 template <class From, class To>
@@ -22,6 +19,6 @@ void append_resized(std::span<const From> planes, const ImageShape& from, const 
 void set_channels(Images& images, std::int64_t channels);
 
 /// Makes every image a square with this side.
-void resize_dataset(ImageDataset& data, std::int64_t side);
+void resize_dataset(ImageDataset& data, std::int64_t side, std::int64_t cache_bytes);
 
 }  // namespace millrace::experiments::formats

@@ -54,8 +54,7 @@ Profile read_profile(const Config& config) {
 
 std::optional<double> BalanceStudy::measured_seconds(int stage) const {
   const std::optional<CutTimings>& timing = ours().measured;
-  return timing ? std::optional(timing->stage_seconds(stage, planning.plan.stages()))
-                : std::nullopt;
+  return timing ? std::optional(timing->stage_seconds(stage, planning.plan)) : std::nullopt;
 }
 
 double BalanceStudy::stage_seconds(int stage) const {

@@ -99,7 +99,7 @@ Workload::Workload(const Config& config)
   const at::Tensor example = example_input_of(config.model);
   const std::vector<std::int64_t> sizes = input_sizes(config, shape_, example);
   configure_libtorch(config);
-  model_ = make_network({config.model, shape_, dtype, {loss_for(config.model)}}, config.seed);
+  model_ = make_network({config.model, shape_, dtype, {loss_for(config.model)}, {}, config.seed});
   std::ranges::for_each(model_.warnings, print_warning);
   if (saved_plan_) {
     require_same_model(*saved_plan_, names_of(model_.layers), parameter_counts(model_.layers));
@@ -130,7 +130,10 @@ StepTimes Workload::time(Pipeline& pipeline, double seconds) const {
                                   plan.channels_last && plan.devices.front() != "cpu",
                                   /*copy=*/false);
   // Another process gets its targets through the host.
-  const at::Device last(process_count(config_) == 1 ? plan.devices.at(plan.stages() - 1) : "cpu");
+  const at::Device last(
+      process_count(config_) == 1
+          ? plan.devices.at(plan.stage_of(static_cast<int>(plan.balance.size()) - 1))
+          : "cpu");
   std::vector<Batch> batches;
   while (std::ssize(batches) < kTargets) {
     const Value target = fresh_target();

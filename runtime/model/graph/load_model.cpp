@@ -2,18 +2,16 @@
 
 #include <millrace/error.h>
 #include <millrace/exported.h>
-#include <millrace/safetensors.h>
 
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
 #include <fmt/ranges.h>
 
-#include <set>
-
 #include "runtime/model/graph/format.h"
 #include "runtime/model/graph/program.h"
 #include "runtime/util/errors.h"
+#include "runtime/util/safetensors.h"
 
 namespace millrace {
 namespace graph {
@@ -146,15 +144,15 @@ std::vector<Layer> layers_of(const GraphSpec& spec, const TensorMap& tensors, bo
   return layers;
 }
 
-/// Calls `use` with the file's graph and tensors, and puts the file's name into its errors.
+/// Calls `use` with the file's graph and its reader, and puts the file's name into its errors.
 auto with_file(const std::filesystem::path& path, auto use) {
   const c10::InferenceMode normal_tensors(false);
-  const TensorFile file = read_safetensors(path);
+  const auto file = std::make_shared<SafetensorsReader>(path);
   try {
-    if (!file.metadata.contains(kMetadataKey)) {
+    if (!file->metadata().contains(kMetadataKey)) {
       throw InvalidArgument("it holds tensors, but no graph; write it with millrace.export");
     }
-    return use(parse(file.metadata.at(kMetadataKey)), file.tensors);
+    return use(parse(file->metadata().at(kMetadataKey)), file);
   } catch (const std::exception&) {
     throw InvalidArgument(
         fmt::format("cannot use {}: {}", path.string(), message_of(std::current_exception())));
@@ -168,20 +166,32 @@ std::vector<Layer> import_graph(std::string_view text, const TensorMap& tensors,
   return graph::layers_of(graph::parse(text), tensors, is_trusted);
 }
 
-Model load_model(const std::filesystem::path& path) {
-  return graph::with_file(path, [](const graph::GraphSpec& spec, const TensorMap& tensors) {
-    Model model(graph::layers_of(spec, tensors, /*is_trusted=*/false));
+Model load_model(const std::filesystem::path& path, bool defers) {
+  return graph::with_file(path, [&](const graph::GraphSpec& spec, const auto& file) {
+    std::map<std::string, bool> trainable;
     for (const graph::LayerSpec& layer : spec.layers) {
       for (const graph::StateSpec& parameter : layer.parameters) {
-        tensors.at(parameter.tensor).set_requires_grad(parameter.trainable);
+        trainable[parameter.tensor] = parameter.trainable;
       }
     }
-    return model;
+    TensorMap tensors = file->describe();
+    for (auto& [key, tensor] : tensors) {
+      const bool is_parameter = trainable.contains(key);
+      tensor = defers && is_parameter ? tensor : file->read(key);
+      tensor.set_requires_grad(is_parameter && trainable.at(key));
+    }
+    std::vector<Layer> layers = graph::layers_of(spec, tensors, /*is_trusted=*/false);
+    for (std::size_t i = 0; defers && i < layers.size(); ++i) {
+      for (const graph::StateSpec& each : spec.layers[i].parameters) {
+        layers[i].sources[each.name] = [file, key = each.tensor] { return file->read(key); };
+      }
+    }
+    return Model(std::move(layers));
   });
 }
 
 std::vector<at::Tensor> load_example_input(const std::filesystem::path& path) {
-  return graph::with_file(path, [](const graph::GraphSpec& spec, const TensorMap& /*tensors*/) {
+  return graph::with_file(path, [](const graph::GraphSpec& spec, const auto& /*file*/) {
     Tensors zeros;
     for (const auto& [dtype, shape] : spec.inputs) {
       zeros.push_back(at::zeros({}, graph::dtype_named(dtype)).expand(shape));

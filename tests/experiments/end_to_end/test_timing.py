@@ -59,7 +59,7 @@ def test_balance_measures_then_predicts_from_its_files(balance, train, tmp_path)
 def test_auto_is_recorded_in_the_plan_and_followed_later(train):
     first = train("--model lenet --schedule auto --stages auto --trace")
     chosen = first.summary()["schedule"]
-    assert chosen in ("1f1b", "zero-bubble", "interleaved", "gpipe")
+    assert chosen in ("1f1b", "zero-bubble", "interleaved", "zbv", "v-half", "gpipe")
     assert f"{chosen} (chosen)" in first.stdout
     assert first.summary()["microbatches"] == 4
     assert all(stage["busy_seconds"] > 0 for stage in first.summary()["per_stage"])
