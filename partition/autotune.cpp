@@ -146,7 +146,7 @@ class Autotuner {
                     .replicas = choice.placement.replicas,
                     .peer_copies = cluster_profile_.peer_copies};
     if (choice.options.on_planning) {
-      choice.options.on_planning(fmt::format("trial run {}", runs_.size() + 1));
+      choice.options.on_planning(fmt::format("timed run {}", runs_.size() + 1));
     }
     try {
       TimedRun timed_run(context_, plan, choice.options);

@@ -6,7 +6,7 @@ from typing import Any
 
 from . import peer
 from .contender import Settings, Venue
-from .workloads import COMPILED, DDP, ONE_F_ONE_B, OURS, PIPELINING, WIDTH, Workload
+from .workloads import COMPILED, DDP, ONE_F_ONE_B, OURS, PIPELINING, PYTHON, WIDTH, Workload
 
 
 @dataclass(frozen=True)
@@ -30,11 +30,13 @@ def _thread_counts(name: str, workload: Workload) -> tuple[int, ...]:
 def choices_of(name: str, workload: Workload, venue: Venue) -> list[Choice]:
     """In the order in which they are settled."""
     microbatches = _among("microbatches", *workload.microbatch_counts)
+    if name == PYTHON:
+        return []
     if name in OURS:
         stages = _among("stages", 4, 2, 1) if workload.on_one_gpu else _among("stages", WIDTH)
         return [stages, microbatches] if name == ONE_F_ONE_B else [stages]
 
-    choices = [_among("channels_last", True, False)]
+    choices = [_among("channels_last", *([False] if workload.tokens else [True, False]))]
     if not venue.gpus:
         choices += [
             _among("threads", *_thread_counts(name, workload)),

@@ -12,7 +12,7 @@ from .contender import Contender, Settings, Venue
 from .millrace import Millrace
 from .peer import Peer
 from .results import Memory, Outcome, Timing
-from .workloads import IN_THREADS, ONE_F_ONE_B, OURS, PEERS, PIPELINING, Workload, obstacle
+from .workloads import IN_THREADS, ONE_F_ONE_B, OURS, PEERS, PIPELINING, PYTHON, Workload, obstacle
 
 
 def take_turns(
@@ -81,7 +81,7 @@ class Comparison:
         return reasons
 
     def _start(self, name: str, workload: Workload, settings: Settings) -> Contender:
-        kind = Millrace if name in OURS else Peer
+        kind = Millrace if name in OURS and name != PYTHON else Peer
         return kind(name, workload, settings, self.venue)
 
     def _tuned(self, name: str, workload: Workload) -> Settings:
@@ -95,7 +95,8 @@ class Comparison:
 
     def _weigh(self, contenders: Mapping[str, Contender]) -> Memory | None:
         """Closes the contenders as it goes, so that each is alone when it is weighed."""
-        if not self.weighs_memory or self.venue.gpus or PIPELINING not in contenders:
+        are_there = {PIPELINING, ONE_F_ONE_B} <= contenders.keys()
+        if not self.weighs_memory or self.venue.gpus or not are_there:
             return None
         say("  weighing memory")
         for name in contenders.keys() - {PIPELINING}:

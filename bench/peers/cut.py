@@ -8,6 +8,7 @@ from collections.abc import Sequence
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 
 from . import stages, trainers
 from .contender import Settings
@@ -30,12 +31,12 @@ def _seconds_a_pass(stage: nn.Module, inputs: Sequence[Tensor]) -> float:
 
 
 def nearest_to_even(workload: Workload, settings: Settings, device: torch.device) -> list[str]:
-    network, images = trainers.network_and_images(workload, settings, device)
-    microbatch = images.chunk(settings["microbatches"])[0]
+    network, inputs = trainers.network_and_inputs(workload, settings, device)
+    microbatch = inputs.chunk(settings["microbatches"])[0]
 
     def excess_of_first_stage(cut: str) -> float:
         first, second = stages.split(network, cut, channels_last=settings["channels_last"])
-        crossing = [tensor.detach().requires_grad_() for tensor in first(microbatch)]
+        crossing = [tensor.detach().requires_grad_() for tensor in tree_leaves(first(microbatch))]
         return _seconds_a_pass(first, [microbatch]) - _seconds_a_pass(second, crossing)
 
     cuts = stages.possible_cuts(network)

@@ -1,4 +1,4 @@
-"""A PyTorch contender: its worker processes, which stay alive between turns."""
+"""A contender in Python: its worker processes, which stay alive between turns."""
 
 import contextlib
 import json
@@ -29,8 +29,9 @@ MALLOC_TUNABLES = {
 
 
 def _environment(settings: Settings, venue: Venue) -> dict[str, str]:
+    package = venue.speedup_program.parent.parent / "python"
     environment = os.environ | {
-        "PYTHONPATH": str(Path(__file__).resolve().parents[2]),
+        "PYTHONPATH": os.pathsep.join(map(str, (Path(__file__).resolve().parents[2], package))),
         "GLIBC_TUNABLES": MALLOC_TUNABLES[settings.get("malloc", "default")],
         "GLOO_SOCKET_IFNAME": "lo",
         "NCCL_SOCKET_IFNAME": "lo",

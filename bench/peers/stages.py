@@ -1,4 +1,7 @@
-"""Cuts a network in two, also inside a residual block, as millrace can."""
+"""Cuts a network in two, also inside a residual block, as millrace can.
+
+A network that torch.fx cannot trace has `possible_cuts` and `split` of its own.
+"""
 
 from torch import Tensor, fx, nn
 from torch.fx.passes.split_module import split_module
@@ -6,6 +9,8 @@ from torch.fx.passes.split_module import split_module
 
 def possible_cuts(network: nn.Module) -> list[str]:
     """The layers with which a second stage can begin."""
+    if hasattr(network, "possible_cuts"):
+        return network.possible_cuts()
     # Before a shortcut, the stage would receive the main branch and then add to it in place,
     # which autograd forbids on a leaf.
     kinds = (nn.Conv2d, nn.Linear, nn.MaxPool2d)
@@ -17,6 +22,8 @@ def possible_cuts(network: nn.Module) -> list[str]:
 
 def split(network: nn.Module, cut: str, *, channels_last: bool) -> tuple[nn.Module, nn.Module]:
     """The two stages, which share their layers with `network`."""
+    if hasattr(network, "split"):
+        return network.split(cut)
     traced = fx.symbolic_trace(network)
     nodes = list(traced.graph.nodes)
     boundary = [node.target for node in nodes].index(cut)

@@ -8,7 +8,7 @@ from collections.abc import Callable
 import torch
 import torch.distributed as dist
 from torch import Tensor, nn
-from torch.nn.functional import cross_entropy
+from torch.nn import functional
 
 from . import stages, workloads
 from .contender import Settings
@@ -17,15 +17,24 @@ from .networks import NETWORKS
 Step = Callable[[Tensor, Tensor], None]
 
 
-def network_and_images(
+def network_and_inputs(
     workload: workloads.Workload, settings: Settings, device: torch.device
 ) -> tuple[nn.Module, Tensor]:
     """The same on every rank."""
     torch.manual_seed(0)
-    layout = torch.channels_last if settings["channels_last"] else torch.contiguous_format
+    if workload.tokens:
+        from .language_model import Logits  # transformers is slow to import.
+
+        tokens = torch.randint(workload.classes, (workload.batch_size, workload.tokens))
+        return Logits().to(device), tokens.to(device)
+    layout = torch.channels_last if settings.get("channels_last") else torch.contiguous_format
     images = torch.randn(workload.batch_size, 3, workload.resolution, workload.resolution)
     network = NETWORKS[workload.model]()
     return network.to(device, memory_format=layout), images.to(device, memory_format=layout)
+
+
+def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
+    return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
 def adam(network: nn.Module, *, capturable: bool = False) -> torch.optim.Optimizer:
@@ -33,16 +42,16 @@ def adam(network: nn.Module, *, capturable: bool = False) -> torch.optim.Optimiz
 
 
 def _minimising(loss: Callable[[Tensor, Tensor], Tensor], optimizer: torch.optim.Optimizer) -> Step:
-    def step(images: Tensor, labels: Tensor) -> None:
+    def step(inputs: Tensor, labels: Tensor) -> None:
         optimizer.zero_grad()
-        loss(images, labels).backward()
+        loss(inputs, labels).backward()
         optimizer.step()
 
     return step
 
 
 def _loss_of(network: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
-    return lambda images, labels: cross_entropy(network(images), labels)
+    return lambda inputs, labels: cross_entropy(network(inputs), labels)
 
 
 def eager(network: nn.Module, settings: Settings) -> Step:
@@ -60,18 +69,18 @@ def graphed(network: nn.Module, settings: Settings) -> Step:
     plain_step = _minimising(_loss_of(network), adam(network, capturable=True))
     graph = None
 
-    def step(images: Tensor, labels: Tensor) -> None:
+    def step(inputs: Tensor, labels: Tensor) -> None:
         nonlocal graph
         if graph is None:
             side = torch.cuda.Stream()
             side.wait_stream(torch.cuda.current_stream())
             with torch.cuda.stream(side):
                 for _ in range(3):
-                    plain_step(images, labels)
+                    plain_step(inputs, labels)
             torch.cuda.current_stream().wait_stream(side)
             graph = torch.cuda.CUDAGraph()
             with torch.cuda.graph(graph):
-                plain_step(images, labels)
+                plain_step(inputs, labels)
         graph.replay()
 
     return step
@@ -83,7 +92,7 @@ def data_parallel(network: nn.Module, settings: Settings) -> Step:
     )
     step = eager(replica, settings)
     rank, ranks = dist.get_rank(), dist.get_world_size()
-    return lambda images, labels: step(images.chunk(ranks)[rank], labels.chunk(ranks)[rank])
+    return lambda inputs, labels: step(inputs.chunk(ranks)[rank], labels.chunk(ranks)[rank])
 
 
 def pipelined(network: nn.Module, settings: Settings) -> Step:
@@ -102,10 +111,10 @@ def pipelined(network: nn.Module, settings: Settings) -> Step:
     schedule = Schedule1F1B(stage, microbatches, share_of_loss, scale_grads=False)
     optimizer = adam(half)
 
-    def step(images: Tensor, labels: Tensor) -> None:
+    def step(inputs: Tensor, labels: Tensor) -> None:
         optimizer.zero_grad()
         if stage.is_first:
-            schedule.step(images, return_outputs=False)
+            schedule.step(inputs, return_outputs=False)
         else:
             schedule.step(target=labels, return_outputs=False)
         optimizer.step()

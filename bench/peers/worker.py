@@ -5,18 +5,21 @@ further one it trains that many steps and prints the seconds that they took. In 
 the read.
 """
 
+import functools
 import gc
 import json
 import os
 import sys
 import time
+from collections.abc import Callable
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from torch import Tensor
 
 from . import trainers
-from .workloads import CLASSES, WORKLOADS
+from .workloads import PYTHON, WORKLOADS
 
 # Compiling, capturing and DDP's sorting of its buckets all fall within these.
 WARM_UP_STEPS = 3
@@ -31,7 +34,7 @@ def _join(request: dict[str, Any]) -> torch.device:
         torch.backends.cudnn.benchmark = True
     else:
         device = torch.device("cpu")
-        torch.set_num_threads(settings["threads"])
+        torch.set_num_threads(settings.get("threads", torch.get_num_threads()))
     if ranks > 1:
         backend = "nccl" if device.type == "cuda" else "gloo"
         store = dist.FileStore(request["rendezvous"], ranks)
@@ -58,19 +61,28 @@ def main() -> None:
     request = json.loads(sys.argv[1])
     device = _join(request)
     workload, settings = WORKLOADS[request["workload"]], request["settings"]
-    network, images = trainers.network_and_images(workload, settings, device)
-    step = trainers.TRAINERS[request["peer"]](network, settings)
+    network, inputs = trainers.network_and_inputs(workload, settings, device)
+    shape = inputs.shape if workload.tokens else inputs.shape[:1]
+    labels = torch.randint(workload.classes, shape, device=device)
+    step: Callable[[Tensor, Tensor], object]
+    finish: Callable[[], None] = functools.partial(_wait_for_all, device)
+    if request["peer"] == PYTHON:
+        from . import package  # The peers must not load millrace.
+
+        pipeline = package.start(workload, network, inputs, labels)
+        step, finish = pipeline.push, pipeline.drain
+    else:
+        step = trainers.TRAINERS[request["peer"]](network, settings)
     del network  # A stage should not be charged for the other's weights.
     gc.collect()
-    labels = torch.empty(workload.batch_size, dtype=torch.int64, device=device)
 
     def train(steps: int) -> float:
         _wait_for_all(device)
         start = time.perf_counter()
         for _ in range(steps):
             # New labels each time: a memorised batch gives denormal gradients, which are slow.
-            step(images, labels.random_(CLASSES))
-        _wait_for_all(device)
+            step(inputs, labels.random_(workload.classes))
+        finish()
         return time.perf_counter() - start
 
     # cuDNN's autotuning must have the GPU to itself.

@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 
 CLASSES = 10
+GPT2_VOCABULARY = 50257
 # The stages of a pipeline, the replicas of DDP, and the cores of a comparison on the CPU.
 WIDTH = 2
 
@@ -11,6 +12,8 @@ ONE_F_ONE_B = "millrace-1f1b"
 # The same, with a process for each stage.
 ONLINE_PROCESSES = "millrace-online-processes"
 ONE_F_ONE_B_PROCESSES = "millrace-1f1b-processes"
+# `online` on torchvision's or transformers' own model, through the Python package.
+PYTHON = "millrace-python"
 EAGER = "eager"
 COMPILED = "compile"
 GRAPHED = "cuda-graphs"
@@ -18,7 +21,7 @@ DDP = "ddp"
 PIPELINING = "pipelining"
 
 IN_THREADS = {ONLINE_PROCESSES: ONLINE, ONE_F_ONE_B_PROCESSES: ONE_F_ONE_B}
-OURS = (ONLINE, ONE_F_ONE_B, *IN_THREADS)
+OURS = (ONLINE, ONE_F_ONE_B, *IN_THREADS, PYTHON)
 PEERS = (EAGER, COMPILED, GRAPHED, DDP, PIPELINING)
 FASTEST_PEER = "fastest peer"
 
@@ -39,6 +42,8 @@ class Workload:
     targets: tuple[Target, ...]
     resolution: int = 32
     on_one_gpu: bool = False
+    # The length of a language model's rows, or 0 for images. Only Python has such a model.
+    tokens: int = 0
 
     @property
     def name(self) -> str:
@@ -47,19 +52,24 @@ class Workload:
 
     @property
     def contenders(self) -> list[str]:
-        """millrace runs in several processes only where that has a target."""
+        """millrace runs in several processes, or from Python, only where that has a target."""
         judged = {target.ours for target in self.targets}
-        return [name for name in OURS + PEERS if name not in IN_THREADS or name in judged]
+        judged |= set() if self.tokens else {ONLINE, ONE_F_ONE_B}
+        return [*(name for name in OURS if name in judged), *PEERS]
+
+    @property
+    def classes(self) -> int:
+        return GPT2_VOCABULARY if self.tokens else CLASSES
 
     @property
     def has_short_steps(self) -> bool:
         """Whether Python and the waking of threads can be much of a step."""
-        return self.batch_size <= 16
+        return self.batch_size <= 16 and not self.tokens
 
     @property
     def microbatch_counts(self) -> list[int]:
         """The candidates for both 1F1B contenders."""
-        fewest_rows = 4
+        fewest_rows = 1 if self.tokens else 4
         return [count for count in (2, 4, 8, 16, 32) if count * fewest_rows <= self.batch_size]
 
 
@@ -76,9 +86,17 @@ WORKLOADS = {
         Workload("lenet", 16, (Target(ONLINE, FASTEST_PEER, 2.0), _AGAINST_PIPELINING)),
         Workload("resnet20", 32, _OF_PROCESSES),
         Workload(
-            "resnet50", 32, (Target(ONLINE, FASTEST_PEER, 1.6), _AGAINST_PIPELINING, *_OF_PROCESSES)
+            "resnet50",
+            32,
+            (
+                Target(ONLINE, FASTEST_PEER, 1.6),
+                _AGAINST_PIPELINING,
+                *_OF_PROCESSES,
+                Target(PYTHON, ONLINE, 0.9),
+            ),
         ),
         Workload("resnet20", 128, (Target(ONLINE, FASTEST_PEER, 1.3), _AGAINST_PIPELINING)),
+        Workload("distilgpt2", 8, (Target(PYTHON, FASTEST_PEER, 1.3),), tokens=128),
         Workload(
             "resnet50",
             1,

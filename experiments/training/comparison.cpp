@@ -51,7 +51,7 @@ int fastest_thread_count(const Experiment& experiment, const TrainingJob& job) {
     constexpr double kSecondsATurn = 0.25;
     constexpr int kMostTurns = 3;
     const double step = std::max(step_seconds(best, 1), 1e-6);
-    // A short run is not worth a long trial.
+    // A short training is not worth long timed runs.
     const int steps = static_cast<int>(
         std::clamp(kSecondsATurn / step, 1.0, std::max(experiment.steps() / 10.0, 1.0)));
     const int turns = step > kSecondsATurn ? 1 : kMostTurns;

@@ -41,7 +41,7 @@ enum class Link : std::uint8_t {
 };
 
 enum class Layout : std::uint8_t {
-  automatic,  ///< channels-last where it pays and a trial run shows that the model allows it
+  automatic,  ///< channels-last where it pays and a dry run shows that the model allows it
   contiguous,
   channels_last,
 };

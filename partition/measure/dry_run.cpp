@@ -15,6 +15,7 @@
 #include "runtime/stage/updater.h"
 #include "runtime/util/interrupt.h"
 #include "runtime/util/tensors.h"
+#include "runtime/kernels/huge_pages.h"
 
 namespace millrace {
 namespace {
@@ -76,6 +77,7 @@ Tensors LayerRun::backward(const Tensors& seeds) {
 
 void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {
   const OwnKernels kernels(options.own_kernels && stream.device().is_cpu());
+  const HugePages huge_pages(options.own_kernels && stream.device().is_cpu());
   const Packed target = copied_to(sample.target, memory, /*channels_last=*/false);
   Modes modes(layers);
   modes.set_evaluating(!options.loss);

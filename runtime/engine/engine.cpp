@@ -438,7 +438,7 @@ void Engine::submit_batch(const std::shared_ptr<Job>& job, const Prepared& batch
   job->batch = trains ? job->step_program->replica_programs.front().history.batch() : 0;
   job->first_batch = job->updates() ? job->step : job->index;
 
-  // All that can fail comes before the first message is posted.
+  // All that can fail comes before the first message is sent.
   std::vector<DeviceBatch> on_devices =
       batch.loaded ? batch.loaded->for_job(*job) : to_devices(*job, batch);
   take_model();

@@ -12,6 +12,7 @@
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"
+#include "runtime/kernels/huge_pages.h"
 
 namespace millrace {
 
@@ -58,6 +59,7 @@ void Worker::work() {
     c10::setThreadName(replica_ == 0 ? name_of_stage(stage_) : fmt::format("replica {}", replica_));
     node_numbers::track();
     const OwnKernels kernels(spec_.options.own_kernels && stream_->device().is_cpu());
+    const HugePages huge_pages(spec_.options.own_kernels && stream_->device().is_cpu());
     std::optional<SpinLimiter> spin_limiter;
     if (spec_.placement.threads_on(stream_->device()) > 1) {
       spin_limiter.emplace();

@@ -3,6 +3,7 @@
 #include <c10/core/InferenceMode.h>
 
 #include <algorithm>
+#include <unordered_map>
 
 #include "runtime/comm/control_channel.h"
 #include "runtime/engine/microbatch.h"
@@ -331,12 +332,19 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
     return;
   }
   const c10::InferenceMode trainable_tensors(false);
+  // A tied weight may come under a name that it has only in another process's layers.
+  std::unordered_map<const void*, at::Tensor> numbers;
+  for_each_tensor(spec_.layers, [&](const NamedTensor& named) {
+    const auto found = weights.find(named.name);
+    if (found != weights.end() && weight_names_.contains(named.name)) {
+      numbers[named.tensor.unsafeGetTensorImpl()] = found->second;
+    }
+  });
   const auto overwrite_those_of = [&](std::span<const Layer> layers,
                                       std::optional<ChunkId> holder) {
     for_each_tensor(layers, [&](const NamedTensor& named) {
-      const auto found = weights.find(named.name);
-      if (found != weights.end() && weight_names_.contains(named.name) &&
-          spec_.holder_of(named.tensor) == holder) {
+      const auto found = numbers.find(named.tensor.unsafeGetTensorImpl());
+      if (found != numbers.end() && spec_.holder_of(named.tensor) == holder) {
         overwrite(named.tensor, found->second);
       }
     });

@@ -1,4 +1,4 @@
-millrace_add_library(millrace_kernels SOURCES own_kernels.cpp DEPENDS millrace::torch)
+millrace_add_library(millrace_kernels SOURCES huge_pages.cpp own_kernels.cpp DEPENDS millrace::torch)
 
 if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64)$")
   target_sources(millrace_kernels PRIVATE

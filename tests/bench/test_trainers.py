@@ -7,6 +7,7 @@ import torch
 import torch.distributed as dist
 
 from bench.peers import stages, trainers
+from bench.peers.language_model import Logits
 from bench.peers.workloads import CLASSES, DDP, EAGER, PIPELINING, WORKLOADS
 
 CPU = torch.device("cpu")
@@ -14,7 +15,7 @@ SETTINGS = {"channels_last": True, "microbatches": 4, "cut": "conv2"}
 
 
 def weights_after(steps, peer):
-    network, images = trainers.network_and_images(WORKLOADS["lenet-b16"], SETTINGS, CPU)
+    network, images = trainers.network_and_inputs(WORKLOADS["lenet-b16"], SETTINGS, CPU)
     step = trainers.TRAINERS[peer](network.double(), SETTINGS)
     labels = torch.Generator().manual_seed(1)
     for _ in range(steps):
@@ -48,7 +49,7 @@ def test_ddp_and_pipelining_reach_the_weights_of_eager(tmp_path, monkeypatch):
 @pytest.mark.parametrize(("cut", "tensors"), [("layer2.0.conv1", 1), ("layer2.0.conv2", 2)])
 def test_stages_compute_the_network_and_exchange_contiguous_tensors(cut, tensors, channels_last):
     settings = {"channels_last": channels_last}
-    network, images = trainers.network_and_images(WORKLOADS["resnet20-b1"], settings, CPU)
+    network, images = trainers.network_and_inputs(WORKLOADS["resnet20-b1"], settings, CPU)
     assert cut in stages.possible_cuts(network)
     first, second = stages.split(network, cut, channels_last=channels_last)
 
@@ -59,3 +60,10 @@ def test_stages_compute_the_network_and_exchange_contiguous_tensors(cut, tensors
     assert len(crossing) == tensors
     assert all(each.is_contiguous() and each.grad.is_contiguous() for each in crossing)
     torch.testing.assert_close(output, network(images))
+
+
+def test_the_language_models_stages_compute_the_whole():
+    network = Logits(n_embd=8, n_head=2, vocab_size=11, bos_token_id=0, eos_token_id=0).eval()
+    tokens = torch.randint(11, (2, 5))
+    first, second = stages.split(network, "4", channels_last=False)
+    torch.testing.assert_close(second(first(tokens)), network(tokens))

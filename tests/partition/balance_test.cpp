@@ -96,7 +96,7 @@ TEST(Balance, KeepsTiedLayersTogetherOrRefusesBeforeProfiling) {
   EXPECT_THAT(balance(net, vector_batch(4), in_stages(4, "1f1b")).balance, ElementsAre(1, 1, 1, 1));
 }
 
-TEST(Balance, ChoosesChannelsLastOnlyIfATrialAllowsIt) {
+TEST(Balance, ChoosesChannelsLastOnlyIfADryRunAllowsIt) {
   const auto layout_with = [](const std::function<Tensor(const Tensor&)>& flatten) {
     const Net net = Net(at::kFloat).conv(2, 3).map(flatten).linear(48, kClasses);
     return balance(net, image_batch(4, at::kFloat), in_stages(1)).channels_last;
@@ -128,7 +128,7 @@ TEST(Balance, FindsWhatWouldFailInTraining) {
               throws<InvalidArgument>("the loss failed: Target 5 is out of bounds"));
 }
 
-TEST(TrialRun, RefusesALossThatWouldTrainWrongly) {
+TEST(DryRun, RefusesALossThatWouldTrainWrongly) {
   Options options = options_for("1f1b");
   const Batch sample = vector_batches({16}).front();
   options.loss = [](const Tensor& output, const Tensor& /*target*/) {

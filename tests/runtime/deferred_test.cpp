@@ -126,6 +126,22 @@ TEST_F(DeferredWeights, ALaterPipelineWithAnotherCutGoesOnFromTheTrainedWeights)
   }
 }
 
+TEST_F(DeferredWeights, ATiedWeightIsTheOwnersEverywhereAfterADrainUnderOnline) {
+  options_.schedule = "online";
+  const auto train = [&](const WaveModel& model) {
+    Pipeline pipeline(Model(model.layers), plan_, options_);
+    push_waves(pipeline, 0, 3);
+    push_waves(pipeline, 3, 6);
+    return pipeline.weights();
+  };
+  const WaveModel model(true);
+  const State found = shared(train(model));
+  options_.alone = true;
+  const State expected = train(WaveModel(false));
+  EXPECT_TRUE(near(found, expected));
+  EXPECT_TRUE(is_placeholder(model.weights[5]) || model.weights[5].equal(expected.at("0.weight")));
+}
+
 TEST_F(DeferredWeights, ACheckpointResumesOnAnotherCutAndLoadsAsWeights) {
   // Only rank 0's folder counts, and the others see it.
   const ScratchFolder folder;

@@ -19,7 +19,7 @@
 namespace millrace::test {
 namespace {
 
-constexpr std::chrono::minutes kPatience{1};
+constexpr std::chrono::minutes kPopTimeout{1};
 
 using Calls = PerSchedule;
 INSTANTIATE_TEST_SUITE_P(All, Calls, testing::ValuesIn(kPipelined), name_of_schedule);
@@ -31,7 +31,7 @@ TEST_P(Calls, AResultNeedsNoFurtherPush) {
   for (const auto& [input, target] : vector_batches(std::vector(12, 4))) {
     const bool labelled = pushed % 3 != 1;
     ASSERT_EQ(pipeline.push(input, labelled ? target : Value()), pushed);
-    const Result result = pipeline.pop(kPatience).value();
+    const Result result = pipeline.pop(kPopTimeout).value();
     EXPECT_EQ(result.index, pushed++);
     EXPECT_EQ(result.outcome, labelled ? Result::Outcome::trained : Result::Outcome::predicted);
     EXPECT_EQ(std::isnan(result.loss), !labelled);
@@ -94,7 +94,7 @@ TEST_P(Calls, WithoutALossItInfersInEvalMode) {
     pipeline.push(batch.input);
   }
   for (const Batch& batch : stream) {
-    EXPECT_TRUE(near(pipeline.pop(kPatience).value().output, plain.forward(batch.input).tensor()));
+    EXPECT_TRUE(near(pipeline.pop(kPopTimeout).value().output, plain.forward(batch.input).tensor()));
   }
   EXPECT_THAT([&] { pipeline.push(stream[0].input, stream[0].target); },
               throws<InvalidArgument>("no loss"));

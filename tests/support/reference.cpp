@@ -213,19 +213,19 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
     double share;
     Tensors gradients;
   };
-  struct DryRun {
+  struct TrialStep {
     int updates = -1;
     int microbatches = 0;
     Tensors weights{};
   };
   // By replica: the microbatches of the batch before, and each stage's latest trial step.
   std::vector<std::vector<Microbatch>> previous(replicas);
-  std::vector<std::vector<DryRun>> trials(replicas, std::vector<DryRun>(stages));
+  std::vector<std::vector<TrialStep>> trials(replicas, std::vector<TrialStep>(stages));
   // clipped_by[k][s]: the squared norm that stage s took for batch k.
   std::vector<std::vector<double>> clipped_by;
   const bool tries = rule.damping == 0.6 && rule.reach == 4;
   const auto try_step = [&](int replica, int s, int k, int tick) {
-    DryRun& trial = trials[replica][s];
+    TrialStep& trial = trials[replica][s];
     const int u = updates_before(tick, s);
     if (trial.updates != u) {
       trial = {u};
@@ -257,7 +257,7 @@ std::vector<double> Reference::delayed(const std::vector<Batch>& stream, const O
     }
   };
   const auto set = [&](int replica, int s, int k, int tick) {
-    const DryRun& trial = trials[replica][s];
+    const TrialStep& trial = trials[replica][s];
     for (const Tensor& weight : layers_of(s)) {
       const auto i = index_of(weight);
       const int u = updates_before(tick, owners[i]);

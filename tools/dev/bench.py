@@ -19,6 +19,7 @@ def python_of_peers() -> Path:
 
 def compare_with_peers(folder: Path, speedup_program: Path, flags: Sequence[str]) -> NoReturn:
     python = python_of_peers()
+    pypi.install(*pypi.TEST_PACKAGES)
     if any(flag.partition("=")[0] == "--plot" for flag in flags):
         pypi.install("matplotlib")
     os.environ["PYTHONPATH"] = str(ROOT)

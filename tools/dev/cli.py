@@ -3,6 +3,7 @@
 import argparse
 from collections.abc import Sequence
 from pathlib import Path
+from typing import NoReturn
 
 from . import bench, build, fuzz, gpu_check, lint, sanitize, testing
 from .shell import DevError, become, say, status_of
@@ -93,17 +94,21 @@ def _run(options: argparse.Namespace, flags: list[str]) -> int:
         build.build(folder, [name], jobs, to_stderr=True)
         return folder / "bin" / name
 
+    def compare_with_peers(flags: list[str]) -> NoReturn:
+        build.build(folder, ["millrace_python"], jobs, to_stderr=True)
+        bench.compare_with_peers(folder, program("millrace-speedup"), flags)
+
     match options.command:
         case "demo":
             become([program("millrace-compare"), *demo_flags(flags)])
         case "bench" if flags[:1] == ["peers"]:
-            bench.compare_with_peers(folder, program("millrace-speedup"), flags[1:])
+            compare_with_peers(flags[1:])
         case "bench" if flags:
             become([program("millrace-bench"), *flags])
         case "bench":
             if status := status_of([program("millrace-bench")]):
                 return status
-            bench.compare_with_peers(folder, program("millrace-speedup"), [])
+            compare_with_peers([])
         case "build":
             build.build(folder, options.targets, jobs)
             return 0

@@ -85,7 +85,7 @@ def test_real_targets_get_the_mean_squared_error_on_the_last_tenth(train, tmp_pa
     assert loss < targets.var() / 5
     assert run.summary()["test_accuracy"] is None
     assert run.metrics()[-1]["test_accuracy"] is None
-    assert "TorchScript" in train(flags, out="no", status=2).stderr
+    assert "need a model file" in train(flags, out="no", status=2).stderr
 
 
 def test_tokens_train_the_decoder(train, tmp_path):

@@ -108,3 +108,18 @@ def test_grey_images_follow_weights_for_three_channels(train_on_all, evaluate_al
     assert tested.summary()["test_loss"] == pytest.approx(run.summary()["test_loss"], 1e-5)
     tuned = train_on_all(f"{FLAGS} --data grey --init out/model.safetensors", out="tuned")
     assert load_file(tuned.weights())["conv1.weight"].shape[1] == 3
+
+
+def test_images_that_are_decoded_as_needed_train_and_resume_as_those_in_memory(
+    train_on_all, tmp_path
+):
+    random = np.random.default_rng(0)
+    for number in range(60):
+        image = noise(random, 8 + number % 3).convert("L" if number % 7 else "RGB")
+        save(image, tmp_path / "pets" / "abc"[number % 3] / f"{number}.png")
+    flags = f"{FLAGS} --data pets --batch-size 8 --lr 0.01 --augment --normalize"
+    held = train_on_all(f"{flags} --epochs 2", out="held")
+    train_on_all(f"{flags} --data-cache 1B")
+    streamed = train_on_all(f"{flags} --data-cache 1B --epochs 2 --resume")
+    assert streamed.weights().read_bytes() == held.weights().read_bytes()
+    assert streamed.summary()["test_loss"] == held.summary()["test_loss"]

@@ -148,6 +148,43 @@ def test_replicas_give_the_weights_and_the_score_of_one_pipeline(train, evaluate
     assert tested["test_loss"] == pytest.approx(one.summary()["test_loss"], abs=1e-9)
 
 
+def test_stages_in_a_v_give_the_bits_of_one_process(compare, start):
+    flags = f"{FLAGS} --balance 2,2,1,2,2,2 --schedule zbv,v-half"
+    job, alone = start(compare, flags, ranks=3).finish(), compare(flags)
+    for schedule in ("zbv", "v-half"):
+        assert weights_in(job.out / schedule) == weights_in(alone.out / schedule), schedule
+
+
+def bytes_written_by(process):
+    return int(re.search(r"wchar: (\d+)", Path(f"/proc/{process.pid}/io").read_text())[1])
+
+
+def test_with_replicas_rank_0_sends_no_more_than_the_others(train, start):
+    """A batch is eight times the size of the gradients, so sending its parts would show."""
+    flags = "--model lenet --stages 1 --replicas 4 --batch-size 256 --samples 25600 --threads 1"
+    job = start(train, f"{flags} --epochs 100000 --test-samples 4", ranks=4)
+    job.await_training()
+    before = [bytes_written_by(process) for process in job.processes]
+    while bytes_written_by(job.processes[1]) < before[1] + 20_000_000:
+        assert job.processes[1].poll() is None, job.log(0)
+        time.sleep(0.02)
+    first, *others = np.subtract([bytes_written_by(each) for each in job.processes], before)
+    assert first < 1.2 * min(others)
+
+
+@pytest.mark.parametrize("other", ["same", "changed", "missing"])
+def test_a_replica_loads_its_own_rows_only_from_the_same_data(train, start, records, other):
+    flags = f"{FLAGS} --schedule 1f1b --stages 1 --replicas 2 --augment --normalize --samples 99"
+    data, copy = train.folder / "data", train.folder / "copy"
+    if other != "missing":
+        shutil.copytree(data, copy)
+    if other == "changed":
+        records["train"][::-1].tofile(copy / "data_batch_1.bin")
+    job = start(train, [f"{flags} --data {data}", f"{flags} --data {copy}"]).finish()
+    assert ("Rank 0 sends every batch" in job.log(0)) == (other != "same")
+    assert weights_in(job.out) == weights_in(train(f"{flags} --data {data}").out)
+
+
 def test_replicas_get_a_microbatch_each_and_need_a_pipelined_schedule(train):
     flags = f"{FLAGS} --balance 5,6 --replicas 2"
     assert train(f"{flags} --schedule 1f1b --max-microbatch-size 16").summary()["microbatches"] == 2
@@ -206,6 +243,30 @@ def test_a_killed_rank_ends_the_others_and_is_named(train, start, victim):
     for rank in others:
         assert re.search(rf"rank {victim} \(on \S+\) has ended", job.log(rank)), job.log(rank)
     assert job.summary()["status"] == ("running" if victim == 0 else "failed")
+
+
+@pytest.mark.parametrize("victim", [0, 2])
+def test_a_rank_killed_in_mid_save_leaves_the_last_checkpoint(train, start, victim):
+    flags = "--model resnet18 --balance 20,20,-1 --schedule 1f1b --batch-size 8 --threads 1"
+    flags += " --test-samples 8 --steps 4"
+    out = train.folder / "shared"
+    checkpoint = out / "checkpoint"
+    job = start(train, f"{flags} --checkpoint-every 1 --out {out}", ranks=3)
+
+    def is_saving_again():
+        names = [file.name for file in checkpoint.glob("*")]
+        return "checkpoint.json" in names and any("optimizer-2" in name for name in names)
+
+    while not is_saving_again():
+        assert job.processes[0].poll() is None, job.log(0)
+        time.sleep(0.001)
+    job.processes[victim].kill()
+    assert job.statuses({0, 1, 2} - {victim}, within=10) == [1, 1]
+
+    resumed = start(train, f"{flags} --resume --out {out}", ranks=2).finish()
+    assert "resumed   at step" in resumed.log(0)
+    assert weights_in(out) == weights_in(train(flags).out)
+    assert len(list(checkpoint.iterdir())) == 3
 
 
 def test_a_frozen_rank_ends_the_others_within_the_timeout_and_itself_once_it_thaws(train, start):
