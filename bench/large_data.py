@@ -44,7 +44,7 @@ def memory(train: str, folder: Path) -> None:
         [train, *flags.split()],
         cwd=folder,
         stdout=subprocess.DEVNULL,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),  # noqa: PLW1509
+        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
     ) as process:
         peak = 0
         while process.poll() is None:

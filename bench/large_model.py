@@ -10,6 +10,7 @@ import re
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import torch
 from transformers import GPT2Config, GPT2LMHeadModel
@@ -34,7 +35,11 @@ def main(folder: Path) -> None:
     batch = {"input_ids": tokens, "labels": tokens}
     gc.collect()
     libraries, start = mebibytes("VmRSS"), time.monotonic()
-    options = {"schedule": "1f1b", "microbatches": 2, "stages": millrace.rank_count()}
+    options: dict[str, Any] = {
+        "schedule": "1f1b",
+        "microbatches": 2,
+        "stages": millrace.rank_count(),
+    }
     with millrace.Pipeline(
         model, (batch, None), loss="model", optimizer=optimizer, keep_outputs=False, **options
     ) as pipeline:
@@ -51,7 +56,7 @@ def main(folder: Path) -> None:
         print(f"{count:,} parameters, planned in {planned - start:.0f} s: {pipeline.plan.balance}")
         print(f"losses from step {first + 1}: {', '.join(losses)}")
     print(
-        f"rank {millrace.rank()}: peak {peak:,.0f} MiB, of which Python and torch {libraries:,.0f}; "
+        f"rank {millrace.rank()}: peak {peak:,.0f} MiB, of which the libraries {libraries:,.0f}; "
         f"its share {own:,.0f}; the rest is {(peak - libraries) / own:.2f} times that"
     )
 

@@ -10,9 +10,9 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 
 from . import host, report, results
+from .comparison import Comparison
 from .console import say
 from .contender import Failure, Venue
-from .comparison import Comparison
 from .tuning import TuningCache
 from .workloads import IN_THREADS, OURS, PEERS, WORKLOADS, Workload
 

@@ -1,5 +1,7 @@
 """millrace's Python package as a contender, with its defaults."""
 
+from typing import Any
+
 import torch
 import torchvision
 from torch import Tensor, nn
@@ -13,7 +15,7 @@ from .workloads import WIDTH, Workload
 def start(
     workload: Workload, network: nn.Module, inputs: Tensor, labels: Tensor
 ) -> millrace.Pipeline:
-    options: dict[str, object] = {"devices": inputs.device.type, "stages": WIDTH}
+    options: dict[str, Any] = {"devices": inputs.device.type, "stages": WIDTH}
     if not workload.tokens:
         network = torchvision.models.get_model(workload.model, num_classes=workload.classes)
         # As for the built-in model, so that batch norm computes what it does in the peers.

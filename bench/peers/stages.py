@@ -10,7 +10,7 @@ from torch.fx.passes.split_module import split_module
 def possible_cuts(network: nn.Module) -> list[str]:
     """The layers with which a second stage can begin."""
     if hasattr(network, "possible_cuts"):
-        return network.possible_cuts()
+        return list(network.possible_cuts())
     # Before a shortcut, the stage would receive the main branch and then add to it in place,
     # which autograd forbids on a leaf.
     kinds = (nn.Conv2d, nn.Linear, nn.MaxPool2d)
@@ -23,7 +23,8 @@ def possible_cuts(network: nn.Module) -> list[str]:
 def split(network: nn.Module, cut: str, *, channels_last: bool) -> tuple[nn.Module, nn.Module]:
     """The two stages, which share their layers with `network`."""
     if hasattr(network, "split"):
-        return network.split(cut)
+        first, rest = network.split(cut)
+        return first, rest
     traced = fx.symbolic_trace(network)
     nodes = list(traced.graph.nodes)
     boundary = [node.target for node in nodes].index(cut)

@@ -83,7 +83,7 @@ std::uint32_t checksum_of(const Images& images, std::uint32_t sum) {
 void require_room_for_a_batch(const Images& images, std::int64_t batch_size) {
   const std::int64_t rows = std::min(batch_size, images.size());
   const std::int64_t bytes = rows * images.channels * images.height * images.width * 4;
-  if (bytes > system_backend().inspect(at::kCPU).memory / 4) {
+  if (bytes > system_backend().inspect(at::kCPU).memory / 8) {
     throw InvalidArgument(fmt::format(
         "a batch of {} images of {}x{} takes {} MiB, too much of this host's memory; lower "
         "--resolution or --batch-size",

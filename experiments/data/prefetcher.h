@@ -21,11 +21,15 @@ template <class Item>
 class Prefetcher {
  public:
   static constexpr std::int64_t kCapacity = 8;
+  static constexpr std::int64_t kMostItems = 32;
 
-  Prefetcher(std::int64_t count, const std::function<Item(std::int64_t)>& make, int threads = 1)
+  /// `room` is how many items may exist at once, if they are large.
+  Prefetcher(std::int64_t count, const std::function<Item(std::int64_t)>& make, int threads = 1,
+             std::int64_t room = kMostItems)
       : count_(count),
-        capacity_(std::max<std::int64_t>(kCapacity, 2 * std::min(threads, kMostThreads))) {
-    while (std::ssize(threads_) < std::min(threads, kMostThreads)) {
+        capacity_(std::clamp<std::int64_t>(
+            room, 2, std::clamp<std::int64_t>(2L * threads, kCapacity, kMostItems))) {
+    while (std::ssize(threads_) < std::min<std::int64_t>(threads, capacity_ / 2)) {
       threads_.emplace_back([this, make](const std::stop_token& stop) { produce(make, stop); });
     }
   }
@@ -44,8 +48,6 @@ class Prefetcher {
   }
 
  private:
-  static constexpr int kMostThreads = 16;
-
   /// Refilling in bursts wakes the threads less often, and each wake-up interrupts a stage.
   [[nodiscard]] bool wants_refill() const { return std::ssize(started_) <= capacity_ / 2; }
 

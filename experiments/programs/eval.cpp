@@ -23,9 +23,9 @@
 #include "experiments/training/pipeline_options.h"
 #include "experiments/training/weights.h"
 #include "runtime/model/layers.h"
+#include "runtime/model/weights.h"
 #include "runtime/schedule/plans.h"
 #include "runtime/util/file.h"
-#include "runtime/util/safetensors.h"
 
 namespace millrace::experiments {
 namespace {
@@ -105,7 +105,7 @@ Config completed(Config config) {
   if (config.init.empty()) {
     throw InvalidArgument("give the weights to test with --init, such as runs/a/model.safetensors");
   }
-  const Metadata stored = SafetensorsReader(config.init).metadata();
+  const Metadata stored = WeightFiles(config.init).described().metadata;
   // Never a TorchScript file, which is code that only the user may name.
   if (const auto model = stored.find("model");
       !config.given.contains("--model") && model != stored.end() && is_built_in(model->second)) {

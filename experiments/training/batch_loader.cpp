@@ -79,6 +79,9 @@ TensorBatch BatchLoader::load(std::int64_t step, std::int64_t first, std::int64_
 void BatchLoader::prefetch_from(std::int64_t step, const Rows& rows) {
   const Images* images = data_.images(Split::train);
   const bool decodes = images != nullptr && images->fetch;
+  const std::int64_t sample = 0;
+  const auto [input, target] = data_.gather(Split::train, {&sample, 1}, preprocessing_);
+  const auto bytes = static_cast<std::int64_t>(input.nbytes() + target.nbytes()) * rows.count;
   next_step_ = step;
   prefetched_rows_ = rows;
   prefetcher_.emplace(
@@ -87,7 +90,8 @@ void BatchLoader::prefetch_from(std::int64_t step, const Rows& rows) {
         const Step next = sampler.step(step + ahead);
         return std::ssize(next.samples) == rows.of ? gather(next, rows) : TensorBatch();
       },
-      decodes ? system_info().cpu_threads : 1);
+      decodes ? system_info().cpu_threads : 1,
+      system_backend().inspect(at::kCPU).memory / 16 / bytes);
 }
 
 TensorBatch BatchLoader::gather(const Step& step, const Rows& rows) const {

@@ -47,11 +47,11 @@ Normalization given_normalization(const Config& config, const Dataset& data) {
 }  // namespace
 
 Task::Task(const Config& config, Use use)
-    : Task(config, use, config.init.empty() ? TensorFile() : map_safetensors(config.init)) {}
+    : Task(config, use, config.init.empty() ? WeightFiles() : WeightFiles(config.init)) {}
 
-Task::Task(const Config& config, Use use, const TensorFile& init)
+Task::Task(const Config& config, Use use, const WeightFiles& init)
     : config_(config),
-      data_(config, use, expectations_of(config, init)),
+      data_(config, use, expectations_of(config, init.described())),
       preprocessing_{.dtype = config.dtype == "float64" ? at::kDouble : at::kFloat},
       loss_(loss_for(config, data_)) {
   configure_libtorch(config);
@@ -59,16 +59,17 @@ Task::Task(const Config& config, Use use, const TensorFile& init)
   parameter_count_ = model.parameter_count;
   frozen_count_ = model.frozen_count;
   std::ranges::for_each(model.warnings, print_warning);
-  if (const std::optional<std::string> mismatch = class_mismatch(init.metadata, data_)) {
+  if (const std::optional<std::string> mismatch =
+          class_mismatch(init.described().metadata, data_)) {
     print_warning(*mismatch);
   }
   if (!config.mean.empty()) {
     preprocessing_.normalization = given_normalization(config, data_);
-  } else if (has_normalization(init.metadata)) {
-    preprocessing_.normalization = normalization_from(init.metadata, data_.channels());
+  } else if (has_normalization(init.described().metadata)) {
+    preprocessing_.normalization = normalization_from(init.described().metadata, data_.channels());
   }
   if (!config.init.empty()) {
-    initial_weights_ = select_weights(config, use, init.tensors, model);
+    initial_weights_ = select_weights(config, use, init, model);
   }
   if (config.normalize && !preprocessing_.normalization) {
     preprocessing_.normalization = data_.measure_normalization();
@@ -78,8 +79,8 @@ Task::Task(const Config& config, Use use, const TensorFile& init)
 Network Task::fresh_network() const {
   Network model = make_network({config_.model, data_.shape_for(config_.model), preprocessing_.dtype,
                                 loss_, config_.freeze, config_.seed, !initial_weights_.empty()});
-  for (const auto& [name, tensor] : initial_weights_) {
-    model.start_from(name, [mapped = tensor] { return mapped.clone(); });
+  for (const auto& [name, source] : initial_weights_) {
+    model.start_from(name, source);
   }
   return model;
 }

@@ -8,6 +8,7 @@
 #include "experiments/cli/config.h"
 #include "experiments/data/dataset.h"
 #include "experiments/training/network.h"
+#include "runtime/model/weights.h"
 
 namespace millrace::experiments {
 
@@ -33,13 +34,13 @@ class Task {
   [[nodiscard]] std::string describe() const;
 
  private:
-  Task(const Config& config, Use use, const TensorFile& init);
+  Task(const Config& config, Use use, const WeightFiles& init);
 
   Config config_;
   Dataset data_;
   Preprocessing preprocessing_;
   LossSpec loss_;
-  NamedTensors initial_weights_;
+  std::map<std::string, TensorSource> initial_weights_;
   std::int64_t parameter_count_ = 0;
   std::int64_t frozen_count_ = 0;
 };

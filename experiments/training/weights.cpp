@@ -167,9 +167,10 @@ DataExpectations expectations_of(const Config& config, const TensorFile& init) {
   return expected;
 }
 
-NamedTensors select_weights(const Config& config, Use use, const NamedTensors& file,
-                            const Network& model) {
+std::map<std::string, TensorSource> select_weights(const Config& config, Use use,
+                                                   const WeightFiles& init, const Network& model) {
   const std::string path = config.init.string();
+  const NamedTensors& file = init.described().tensors;
   NamedTensors weights = unwrapped(file, model.state);
   if (weights.size() < file.size()) {
     print_notice(fmt::format("{} tensors of {} lie outside the model, and are left out.",
@@ -192,8 +193,10 @@ NamedTensors select_weights(const Config& config, Use use, const NamedTensors& f
         use == Use::testing ? "and the kind of data that it was trained on"
                             : "that it was saved from, or --init-partial to load what fits"));
   }
+  std::map<std::string, TensorSource> sources;
   for (const auto& [name, tensor] : match.usable) {
-    if (tensor.isnan().any().item<bool>()) {
+    sources[name] = init.source_of(tensor);
+    if (sources[name]().isnan().any().item<bool>()) {
       throw InvalidArgument(fmt::format(
           "--init {} has NaN in '{}'; give weights from before they diverged", path, name));
     }
@@ -203,7 +206,7 @@ NamedTensors select_weights(const Config& config, Use use, const NamedTensors& f
                              match.usable.size(), model.state.size(), path,
                              first_few(match.mismatches)));
   }
-  return std::move(match.usable);
+  return sources;
 }
 
 }  // namespace millrace::experiments

@@ -9,6 +9,7 @@
 #include "experiments/cli/config.h"
 #include "experiments/data/dataset.h"
 #include "experiments/training/network.h"
+#include "runtime/model/weights.h"
 
 namespace millrace::experiments {
 
@@ -35,7 +36,7 @@ DataExpectations expectations_of(const Config& config, const TensorFile& init);
 
 /// Picks the tensors to load from the `--init` file, and tells the user what it leaves out. Throws
 /// InvalidArgument.
-NamedTensors select_weights(const Config& config, Use use, const NamedTensors& file,
-                            const Network& model);
+std::map<std::string, TensorSource> select_weights(const Config& config, Use use,
+                                                   const WeightFiles& init, const Network& model);
 
 }  // namespace millrace::experiments

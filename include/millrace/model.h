@@ -2,6 +2,7 @@
 
 #include <millrace/value.h>
 
+#include <cstdint>
 #include <functional>
 #include <map>
 #include <memory>
@@ -57,6 +58,9 @@ struct Layer {
   /// By name, the sources of the parameters that are placeholders. Such a parameter comes into
   /// being only in the processes whose stages use it, and stays there after a drain.
   std::map<std::string, TensorSource> sources{};
+  /// Tells versions of what the sources read apart. A rank in which it is not rank 0's gets its
+  /// parameters from rank 0.
+  std::uint32_t sources_fingerprint = 0;
   /// Throws InvalidArgument for an input that `forward` cannot take. For the first layer, `push`
   /// calls it on each micro-batch, and so refuses the batch without harm to the pipeline.
   std::function<void(const Value& input, bool trains)> check_input{};

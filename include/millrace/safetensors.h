@@ -4,6 +4,7 @@
 
 #include <ATen/core/Tensor.h>
 
+#include <cstdint>
 #include <filesystem>
 #include <map>
 #include <string>
@@ -38,6 +39,10 @@ std::vector<std::string> load_weights(const Model& model,
 /// other tensors. Throws InvalidArgument if one is missing or of another shape.
 std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& path,
                                                    const std::map<std::string, at::Tensor>& wanted);
+
+/// A checksum of each tensor's name and first bytes in such files, for
+/// `Layer::sources_fingerprint`.
+std::uint32_t weights_fingerprint(const std::filesystem::path& path);
 
 /// Reads the buffers from such files, and makes the parameters placeholders with those sources.
 Model with_weights_from(std::vector<Layer> layers, const std::filesystem::path& path);

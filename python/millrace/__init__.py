@@ -11,7 +11,13 @@ if torch.__version__.split(".")[:2] != TORCH_VERSION.split(".")[:2]:
         f"installed; run `pip install torch=={TORCH_VERSION}`"
     )
 
-from ._C import rank, rank_count
+try:
+    from ._C import rank, rank_count
+except ImportError as error:
+    raise ImportError(
+        f"this millrace does not load with torch {torch.__version__}, which may be built for "
+        "another CUDA; build it against that one, with `pip install --no-build-isolation`"
+    ) from error
 from .errors import (
     DoesNotFit,
     Error,

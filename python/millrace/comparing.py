@@ -1,13 +1,14 @@
 """Records what a computation does, so that a graph can be held against its module."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from .errors import NotExportable
+from .errors import ForeignParameter, NotExportable
 from .scratch import host_random_state
 from .structure import PLAIN_TYPES, flatten
 from .tracing import Function
@@ -93,13 +94,15 @@ def _record_gradients(
             record.add("gradient", names[leaf], leaf.grad)
         leaf.grad = None
 
-    for leaf in names:
-        leaf.register_post_accumulate_grad_hook(take)
     generator = torch.Generator().manual_seed(0)
     roots = [output for output in outputs if output.requires_grad]
     seeds = [scale * torch.randn(r.shape, dtype=r.dtype, generator=generator) for r in roots]
-    if roots and names:
-        torch.autograd.backward(roots, seeds, inputs=list(names))
+    # A hook that stayed would keep its tensor alive for good.
+    with ExitStack() as hooks:
+        for leaf in names:
+            hooks.enter_context(leaf.register_post_accumulate_grad_hook(take))
+        if roots and names:
+            torch.autograd.backward(roots, seeds, inputs=list(names))
 
 
 class EagerRun:
@@ -113,11 +116,13 @@ class EagerRun:
         self.tensor_keeper = ""
         self.runs = 0
         self.nodes: set[Any] = set()
+        self.parameters: set[int] = set()
 
     def __call__(self, inputs: list[Tensor]) -> list[Tensor]:
         modules = dict(self.function.module.named_modules())
         before = {name: plain_attributes(module) for name, module in modules.items()}
         attributes = {name: dict(vars(module)) for name, module in modules.items()}
+        self.parameters = set(map(id, self.function.module.parameters()))
         random_state = host_random_state()
         if self.runs == 0:
             for name, module in self.function.modules_with_hooks().items():
@@ -151,12 +156,16 @@ class EagerRun:
             cause = "it draws from Python's or NumPy's generator, which a graph would freeze"
             raise NotExportable(cause, self.function.rename(name))
         unseen = [output.grad_fn for output in outputs]
-        while unseen and self.custom_backward is None:
+        while unseen:
             if (node := unseen.pop()) is not None and node not in self.nodes:
                 self.nodes.add(node)
                 unseen += [earlier for earlier, _ in node.next_functions]
-                if isinstance(node, torch.autograd.function.BackwardCFunction):
+                is_custom = isinstance(node, torch.autograd.function.BackwardCFunction)
+                if is_custom and self.custom_backward is None:
                     self.custom_backward = self.function.rename(name)
+                leaf = getattr(node, "variable", None)
+                if isinstance(leaf, nn.Parameter) and id(leaf) not in self.parameters:
+                    raise ForeignParameter(self.function.rename(name))
 
 
 def plain_attributes(module: nn.Module) -> dict[str, Any]:

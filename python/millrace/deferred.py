@@ -1,12 +1,14 @@
 """Models on the meta device, whose parameters come into being only where a stage needs them."""
 
 import hashlib
-from collections import defaultdict
+import inspect
+import warnings
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
 from os import PathLike
-from pathlib import Path
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import torch
 from torch import Tensor, nn
@@ -19,6 +21,8 @@ from .scratch import named_state, scratch_state
 
 Source = Callable[[], Tensor | None]
 _OVERWRITING = ("copy_", "fill_", "normal_", "uniform_", "zero_")
+#: The sources of the models whose parameters lie in several processes.
+_SPREAD: WeakKeyDictionary[nn.Module, dict[str, Source]] = WeakKeyDictionary()
 
 
 class DeferredState:
@@ -28,25 +32,27 @@ class DeferredState:
     """
 
     def __init__(
-        self, module: nn.Module, weights: str | PathLike[str] | None, seed: int, is_leading: bool
+        self, module: nn.Module, weights: str | PathLike[str] | None, options: _C.Options
     ) -> None:
         state = dict(named_state(module))
-        sources: dict[str, Source] = {}
-        if weights is not None:
-            saved = {name: state[name] for name in module.state_dict() if name in state}
-            # A host without the files gets its tensors from rank 0.
-            has_files = is_leading or Path(weights).exists()
-            sources |= (
-                _C.weight_sources(weights, saved) if has_files else dict.fromkeys(saved, _absent)
+        self._module = module
+        self._is_spread = not options.alone and _C.rank_count() > 1
+        self.fingerprint = 0
+        earlier = _SPREAD.get(module, {})
+        if earlier and weights is None and not self._is_spread:
+            raise InvalidArgument(
+                "other processes hold parts of this model; write it with save_weights, and give "
+                "that file as `weights`"
             )
+        sources = dict(earlier) if weights is None else self._read(module, weights)
         if unset := [name for name, each in state.items() if each.is_meta and name not in sources]:
-            sources |= _initialisers(module, unset, seed)
+            sources |= _initialisers(module, unset, options.seed)
 
-        #: By name, those of the parameters that do not exist yet.
+        #: By name, those of the parameters that exist only where they are used.
         self.sources = {
             name: source
             for name, source in sources.items()
-            if state[name].is_meta and isinstance(state[name], nn.Parameter)
+            if name in earlier or (state[name].is_meta and isinstance(state[name], nn.Parameter))
         }
         for name in sources.keys() - self.sources.keys():
             tensor, value = state[name], sources[name]()
@@ -56,9 +62,29 @@ class DeferredState:
                 tensor.detach().copy_(value)
         self._parameters = list(dict.fromkeys(state[name] for name in self.sources))
         for parameter in self._parameters:
-            _swap(parameter, _C.placeholder(parameter).requires_grad_(parameter.requires_grad))
-        #: Each parameter that is on the meta device again, and the placeholder that the layers have.
+            if parameter.is_meta or weights is not None:
+                _swap(parameter, _C.placeholder(parameter).requires_grad_(parameter.requires_grad))
+        #: Each parameter that is on meta again, and the placeholder that the layers have.
         self._absent: list[tuple[Tensor, Tensor]] = []
+
+    def _read(self, module: nn.Module, weights: str | PathLike[str]) -> dict[str, Source]:
+        state = dict(named_state(module))
+        saved = {name: state[name] for name in module.state_dict() if name in state}
+        try:
+            self.fingerprint = _C.weights_fingerprint(weights)
+            return dict(_C.weight_sources(weights, saved))
+        except InvalidArgument:
+            if not self._is_spread or _C.rank() == 0:
+                raise
+            # A host without the files gets its tensors from rank 0.
+            return dict.fromkeys(saved, _absent)
+
+    def note_placed(self) -> None:
+        """A later pipeline must take the trained parameters from the processes that have them."""
+        if self._is_spread:
+            _SPREAD[self._module] = self.sources
+        else:
+            _SPREAD.pop(self._module, None)
 
     def hide_placeholders(self) -> None:
         """What has not come into being here goes back to meta, where any use of it is an error."""
@@ -90,6 +116,7 @@ class _Recorder(TorchDispatchMode):
         self.sizes = {_memory_of(tensor): tensor.numel() for tensor in tensors}
         #: By memory: the calls since the last one that set all of it.
         self.writes: dict[int, list[Any]] = defaultdict(list)
+        self.counts: Counter[int] = Counter()
 
     def __torch_dispatch__(
         self, op: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
@@ -102,6 +129,7 @@ class _Recorder(TorchDispatchMode):
         target = args[0]
         if not op._schema.arguments[0].is_write or len(watched) > 1 or watched[0] is not target:
             raise InvalidArgument(f"the model's initialisation reads its weights, in {op}")
+        self.counts[_memory_of(target)] += 1
         writes = self.writes[_memory_of(target)]
         is_whole = op._opname in _OVERWRITING and target.numel() == self.sizes[_memory_of(target)]
         if is_whole:
@@ -119,6 +147,8 @@ def _memory_of(tensor: Tensor) -> int:
 def _initialisers(module: nn.Module, names: Sequence[str], seed: int) -> dict[str, Source]:
     """Records what the model's own methods would do to those tensors."""
     sources: dict[str, Source] = {}
+    # Also on the meta device, a tensor counts the changes that it has had.
+    changes = {name: tensor._version for name, tensor in named_state(module)}
     with scratch_state(module, {}, lambda each: torch.empty_like(each, device="cpu")):
         torch.default_generator.manual_seed(seed)
         # Aliases, which keep the memory's address from being used again.
@@ -140,6 +170,12 @@ def _initialisers(module: nn.Module, names: Sequence[str], seed: int) -> dict[st
                 "the model sets it; give `weights`, or make that tensor on the CPU"
             )
         sources[name] = by_memory.setdefault(memory, source)
+    if missed := [n for n in names if 0 < recorder.counts[_memory_of(state[n])] < changes[n]]:
+        warnings.warn(
+            f"a constructor has initialised '{missed[0]}' in a way that cannot be repeated, so it "
+            "starts as its reset_parameters() sets it; move that code into init_weights()",
+            stacklevel=2,
+        )
     return sources
 
 
@@ -152,6 +188,11 @@ def _initialising_methods(module: nn.Module) -> Iterator[Callable[[], Any]]:
         if callable(method := getattr(type(module), name, None)):
             yield partial(method, module)
             return
+    # The usual name of a function that a constructor applies to every submodule.
+    method = getattr(module, "_init_weights", None)
+    if callable(method):
+        is_applied = len(inspect.signature(method).parameters) == 1
+        yield partial(module.apply, method) if is_applied else method
 
 
 def _replay(writes: Sequence[Any], shape: torch.Size, dtype: torch.dtype, key: str) -> Tensor:

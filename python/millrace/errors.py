@@ -55,3 +55,8 @@ class NotExportable(InvalidArgument):
     def __init__(self, reason: str, module: str = "") -> None:
         super().__init__(reason, module)
         self.module = module
+
+
+class ForeignParameter(NotExportable):
+    def __init__(self, module: str = "") -> None:
+        super().__init__("it uses a learnable tensor that is none of its own parameters", module)

@@ -1,5 +1,6 @@
 """A function as layers of a graph that has been checked against it."""
 
+import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import replace
@@ -10,7 +11,7 @@ from torch import Tensor, nn
 
 from . import _C
 from .comparing import EagerRun, record_runs
-from .errors import NotExportable
+from .errors import ForeignParameter, NotExportable
 from .graph import Graph
 from .layers import State, allow_one_row, write_graph
 from .losses import NotAdditive, Totals, with_totals
@@ -123,7 +124,7 @@ class Exported:
                 raise NotExportable(f"it makes the tensor '{name}' while it runs")
             return self._keys[name]
         if constant.requires_grad:
-            raise NotExportable("it uses a learnable tensor that is none of its own parameters")
+            raise ForeignParameter
         known = (key for key, each in self.tensors.items() if each is constant)
         key = next(known, f"constant {len(self.tensors)}")
         self.tensors[key] = constant
@@ -142,7 +143,7 @@ class Exported:
         module = self.function.module
         kept = set().union(*(graph.written_keys() for graph in self.graphs.values()))
         for prefix, owner in module.named_modules(remove_duplicate=False):
-            saved = {*owner._parameters.keys(), *owner._buffers.keys()}  # noqa: SIM118
+            saved = {*owner._parameters.keys(), *owner._buffers.keys()}
             names = (f"{prefix}.{name}".lstrip(".") for name in saved - _unsaved(owner))
             kept.update(self._keys[name] for name in names if name in self._keys)
         state: dict[str, State] = {}
@@ -224,7 +225,7 @@ class Exported:
         gradient_scale: float = 1,
         needs_finite: bool = False,
     ) -> bool:
-        """Raises NotExportable for a difference. Returns whether there is a custom backward pass."""
+        """Raises NotExportable for a difference. Returns whether there is a custom backward."""
         settings: dict[str, Any] = {
             "gradient_scale": gradient_scale if training else 0,
             "differentiable_inputs": self.computed_inputs,
@@ -257,7 +258,8 @@ class Exported:
             loss, again, *halves = (float(run(with_rows(whole, rows))[position]) for rows in parts)
         tolerance = max(self._tolerance(False) / 10, 1e-4) * abs(loss)
         # A loss that draws random numbers cannot be judged.
-        return loss != again or abs(sum(halves) / 2 - loss) <= tolerance
+        is_random = loss != again and not math.isnan(loss)
+        return is_random or abs(sum(halves) / 2 - loss) <= tolerance
 
 
 def _unsaved(module: nn.Module) -> set[str]:

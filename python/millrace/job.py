@@ -58,7 +58,7 @@ class Job:
         self.optimizer = OptimizerReader(optimizer, module) if optimizer is not None else None
         if self.optimizer:
             self.optimizer.configure(self.options)
-        self.deferred = DeferredState(module, weights, self.options.seed, self.is_leading)
+        self.deferred = DeferredState(module, weights, self.options)
         try:
             self.model = Model(
                 module,
@@ -68,7 +68,7 @@ class Job:
             )
             self.model.train(self.model.wants_training())
             for layer in self.model.layers:
-                layer.take_sources(self.deferred.sources)
+                layer.take_sources(self.deferred.sources, self.deferred.fingerprint)
             self._loss_graph: Exported | None = None
             if loss is not None:
                 self._set_loss(loss, targets, per_microbatch, loads_rows=load_rows is not None)
@@ -134,7 +134,7 @@ class Job:
         elif self.options.microbatches > 1 and (self._loss_graph or self.has_own_loss):
             raise InvalidArgument(f"{problem}; give microbatches=1, or {remedy}")
 
-    def batch_of(self, inputs: Any, target: Any) -> tuple[list[Tensor], list[Tensor]]:
+    def batch_of(self, inputs: Any, target: Any = None) -> tuple[list[Tensor], list[Tensor]]:
         tensors = self.model.input.tensors_of(inputs, "input")
         if not self.has_own_loss:
             return tensors, self.target_of(target)

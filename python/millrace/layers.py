@@ -104,7 +104,9 @@ def _with_buffers_read_once(graph: Graph, state: Mapping[str, State]) -> Graph:
         if isinstance(argument, list):
             return [substitute(each, module) for each in argument]
         key = argument.key if isinstance(argument, Value) else None
-        if key not in state or state[key].is_parameter or key in written or readers[argument] < 2:
+        if key is None or key not in state:
+            return argument
+        if state[key].is_parameter or key in written or readers[argument] < 2:
             return argument
         if argument not in aliases:
             aliases[argument] = call(nodes, aten.alias.default, argument, like=argument)

@@ -2,8 +2,8 @@
 
 A pipeline weighs a micro-batch by its rows. A mean over unpadded tokens or weighted classes divides
 by something else, and a sum by nothing. So each sum over a micro-batch is scaled up to the batch's
-rows, and each divisor is replaced by that of the whole batch. Those totals are computed at the push,
-and travel in one more input, which has them in every row.
+rows, and each divisor is replaced by that of the whole batch. Those totals are computed at the
+push, and travel in one more input, which has them in every row.
 """
 
 from collections.abc import Sequence
@@ -21,18 +21,10 @@ from .layers import write_graph
 aten = torch.ops.aten
 _MEAN, _SUM = 1, 2
 _LINEAR = {"add", "alias", "cat", "clone", "contiguous", "div", "mean", "mul", "neg", "reshape"}
-_LINEAR |= {
-    "rsub",
-    "select",
-    "squeeze",
-    "stack",
-    "sub",
-    "sum",
-    "to",
-    "_to_copy",
-    "unsqueeze",
-    "view",
-}
+_LINEAR |= {"rsub", "select", "squeeze", "stack", "sub", "sum", "to", "_to_copy", "unsqueeze"}
+_LINEAR |= {"view"}
+_REDUCING = {"amax", "amin", "bincount", "count_nonzero", "linalg_vector_norm", "logsumexp", "max"}
+_REDUCING |= {"mean", "median", "min", "norm", "prod", "std", "sum", "var"}
 
 
 class NotAdditive(Exception):
@@ -141,7 +133,23 @@ class _Rewriter:
             self.totals.is_single_mean = False
             self.substitute(node, [*nodes, replace(node, args=args)])
 
+    def mixes_rows(self, node: Node) -> bool:
+        """The example's numbers may hide that, as they do if it has no padding."""
+        first = next(iter(node.args.values()), None)
+        if not node.results or not isinstance(first, Value) or not self.has_rows(first):
+            return False
+        result = node.results[0]
+        row_sizes = [
+            size for size in result.shape if any(s.place[1] == 0 for s in sizes_in([size]))
+        ]
+        return len(row_sizes) > 1 or (node.name in _REDUCING and not self.has_rows(result))
+
     def rewrite_reduction(self, node: Node, reduced: Value) -> None:
+        earlier = self.graph.nodes_for(
+            each for each in leaves_of(node.args.values()) if isinstance(each, Value)
+        )
+        if any(map(self.mixes_rows, earlier)):
+            raise NotAdditive
         is_sum = node.name == "sum" or node.args.get("reduction", _MEAN) == _SUM
         count = None if is_sum else self.count_for(node, reduced)
         self.reductions += 1

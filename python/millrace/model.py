@@ -1,19 +1,19 @@
 """The front end for Python: from any module to a list of layers."""
 
 import warnings
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from . import _C
-from .comparing import plain_attributes
 from .errors import InvalidArgument, NotExportable
 from .exported import Exported, with_rows
 from .scratch import named_state, scratch_state
 from .structure import Structure, flatten, flatten_argument
 from .tracing import Function
+from .watching import Watched, memory_of
 
 Children = Sequence[tuple[str, nn.Module]]
 #: As many as the checks of a graph take.
@@ -56,11 +56,16 @@ class Model:
                 raise _refusal(module, error) from error.__cause__
             self._add_children(list(_children_of(module)), self._example, self.input, error)
 
+        names = {each: name or type(module).__name__ for name, each in module.named_modules()}
         modules = [each for graph in self.graphs for each in graph.function.module.modules()]
-        names = {each: name for name, each in module.named_modules()}
-        self._watched = [_Watched(names[each], each) for each in modules if each in names]
-        self._training_flags = [self.modes[each.module] for each in self._watched]
+        self._traced = {each: names[each] for each in modules if each in names}
+        self._training_flags = [self.modes[each] for each in self._traced]
+        constants = memory_of(each for graph in self.graphs for each in graph.tensors.values())
+        self._watched = [Watched(name, each, constants) for each, name in self._traced.items()]
         self.is_training = True
+
+    def watch(self, more: Iterable[Watched]) -> None:
+        self._watched += more
 
     def example_output(self) -> list[Tensor]:
         return self._run(self._function, self._example)[0]
@@ -74,11 +79,11 @@ class Model:
         """Whether the user has the module in training mode. Refuses what the graphs would miss."""
         for each in self._watched:
             each.require_unchanged()
-        flags = [each.module.training for each in self._watched]
+        flags = [each.training for each in self._traced]
         if flags == self._training_flags or not any(flags):
             return flags == self._training_flags
-        pairs = zip(self._watched, self._training_flags, strict=True)
-        name = next(each.name for each, flag in pairs if each.module.training != flag)
+        pairs = zip(self._traced, self._training_flags, strict=True)
+        name = next(self._traced[each] for each, flag in pairs if each.training != flag)
         raise InvalidArgument(
             f"'{name}' is in another mode than when the model was exported; set each module's mode "
             "before you make the pipeline, or make a new one"
@@ -148,7 +153,7 @@ class Model:
         name, module = child
         _, structure = self._run(function, example)
         warnings.warn(
-            f"'{name}' runs as a Python layer, which holds the GIL between its operators: {failure}",
+            f"'{name}' runs as a Python layer, which holds the GIL between operators: {failure}",
             stacklevel=2,
         )
         buffers = dict(module.named_buffers(name, remove_duplicate=False))
@@ -178,37 +183,6 @@ class Model:
             except Exception as error:
                 where = function.module_that_raised(error)
                 raise InvalidArgument(f"'{where}' fails on the example: {error}") from error
-
-
-class _Watched:
-    """What a graph has frozen of one module."""
-
-    def __init__(self, name: str, module: nn.Module) -> None:
-        self.name = name or type(module).__name__
-        self.module = module
-        plain = plain_attributes(module)
-        self.attributes = {
-            key: plain[key] for key in plain.keys() & vars(module).keys() - {"training"}
-        }
-        self.parts = self._parts()
-
-    def _parts(self) -> list[Any]:
-        module = self.module
-        return [*module._parameters.values(), *module._buffers.values(), *module._modules.values()]
-
-    def require_unchanged(self) -> None:
-        now = vars(self.module)
-        if not self.attributes.items() <= now.items():
-            changed = next(key for key, value in self.attributes.items() if now.get(key) != value)
-            raise InvalidArgument(
-                f"'{self.name}.{changed}' has changed since the model was exported, which the "
-                "graph would miss; keep that number in a buffer, or make a new pipeline"
-            )
-        if list(map(id, self.parts)) != list(map(id, self._parts())):
-            raise InvalidArgument(
-                f"a tensor or child of '{self.name}' has been replaced since the model was "
-                "exported; change it in place, or make a new pipeline"
-            )
 
 
 def _training_modes(module: nn.Module) -> dict[nn.Module, bool]:

@@ -4,14 +4,16 @@ import warnings
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from . import _C
-from .errors import InvalidArgument, NotExportable
+from .errors import ForeignParameter, InvalidArgument, NotExportable
 from .exported import Exported, with_rows
 from .model import Model
 from .structure import Structure
 from .tracing import Function
+from .watching import watched_in_callable
 
 
 def position_of_loss(structure: Structure) -> int:
@@ -44,11 +46,12 @@ class Objective:
         if not callable(compute):
             raise InvalidArgument(f"the {role} is {compute!r}; give a callable of (output, target)")
         module = compute if isinstance(compute, nn.Module) else nn.Module()
+        has_parameters = InvalidArgument(
+            f"the {role} uses parameters, which it cannot train; let the model hold them and "
+            "return the loss, and give loss='model'"
+        )
         if any(parameter.requires_grad for parameter in module.parameters()):
-            raise InvalidArgument(
-                f"the {role} has parameters, which no stage would train; let the model hold them "
-                "and return the loss, and give loss='model'"
-            )
+            raise has_parameters
 
         def call(_root: nn.Module, tensors: Sequence[Tensor]) -> Any:
             split = len(tensors) - target.tensor_count
@@ -72,7 +75,12 @@ class Objective:
                 is_layered=False,
             )
             self.layers = self.graph.layers()
+            model.watch(watched_in_callable(role, compute, self.graph.tensors.values()))
         except NotExportable as error:
+            if isinstance(error, ForeignParameter) and role == "loss":
+                raise has_parameters from None
             message = f"the {role} runs in Python, and holds the GIL between its operators: {error}"
             warnings.warn(message, stacklevel=2)
-            self.layers = [_C.python_layer(role, lambda each: [function(each)], [], [], [])]
+            self.layers = [
+                _C.python_layer(role, lambda each: [torch.as_tensor(function(each))], [], [], [])
+            ]

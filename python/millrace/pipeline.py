@@ -73,6 +73,7 @@ class Pipeline:
                 plan._to_native() if plan else _C.balance(job.model.layers, job.sample, job.options)
             )
             native = _C.Pipeline(job.model.layers, native_plan, job.options)
+            job.deferred.note_placed()
             self._plan = Plan._from_native(native.plan())
             self._calls = _Calls(native, cleanup.pop_all())
         # Also at exit, while the stages can still get the GIL.
@@ -158,7 +159,7 @@ class Pipeline:
         """
         is_one = target is not None or isinstance(input, Tensor | tuple | Mapping)
         given: Iterable[Any] = [(input, target)] if is_one else input
-        pairs = ((each, None) if isinstance(each, Tensor | Mapping) else each for each in given)
+        pairs = ([each] if isinstance(each, Tensor | Mapping) else each for each in given)
         batches = [self._job.batch_of(*pair) for pair in pairs]
         with self._calls.enter() as native:
             results = [self._result_of(fields) for fields in native.evaluate(batches)]
@@ -203,7 +204,8 @@ class Pipeline:
     def stats(self) -> Stats:
         with self._calls.enter() as native:
             fields = native.stats()
-        return Stats(**fields | {"stages": [StageStats(**each) for each in fields["stages"]]})
+        fields["stages"] = [StageStats(**each) for each in fields["stages"]]
+        return Stats(**fields)
 
     def trace(self) -> str:
         """With `trace=True`, the actions and transfers so far, as JSON that Perfetto opens."""
@@ -233,7 +235,8 @@ class Pipeline:
         if tensors and self._job.has_own_loss and not math.isnan(fields["loss"]):
             position = position_of_loss(model.outputs[True])
             tensors[position] = torch.tensor(fields["loss"], dtype=tensors[position].dtype)
-        return Result(**fields | {"output": model.output_of(tensors) if tensors else None})
+        fields["output"] = model.output_of(tensors) if tensors else None
+        return Result(**fields)
 
 
 class _Calls:

@@ -1,6 +1,7 @@
 """Running a module without leaving a trace on it, or on any random generator."""
 
 import copy
+import ctypes
 import pickle
 import random
 import sys
@@ -63,6 +64,8 @@ def _random_weight(shape: torch.Size, dtype: torch.dtype) -> Tensor:
 
 def free_random_weights() -> None:
     _random_weight.cache_clear()
+    # glibc would keep what the checks have freed, where the stages' threads cannot use it.
+    ctypes.CDLL(None).malloc_trim(0)
 
 
 def host_random_state() -> Any:

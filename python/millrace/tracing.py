@@ -94,9 +94,9 @@ class _ImpossibleDraws(TorchFunctionMode):
     def __torch_function__(
         self, func: Any, types: Any, args: Sequence[Any] = (), kwargs: Any = None
     ) -> Any:
-        if func in (Tensor.lt, Tensor.__lt__) and args[0] is self.draw and args[0].dim() == 0:
-            if isinstance(args[1], int | float) and args[1] <= 0:
-                return False
+        tests_draw = func in (Tensor.lt, Tensor.__lt__) and args[0] is self.draw
+        if tests_draw and args[0].dim() == 0 and isinstance(args[1], int | float) and args[1] <= 0:
+            return False
         result = func(*args, **(kwargs or {}))
         if func is torch.rand:
             self.draw = result

@@ -72,7 +72,8 @@ void on_refusal(Layer& layer, py::object judge) {
 }
 
 /// Each source gives a tensor, or None for one that only rank 0 can make.
-void take_sources(Layer& layer, const py::dict& by_name) {
+void take_sources(Layer& layer, const py::dict& by_name, std::uint32_t fingerprint) {
+  layer.sources_fingerprint = fingerprint;
   for (const auto& [name, parameter] : layer.parameters) {
     if (by_name.contains(name)) {
       layer.sources[name] = [call = shared(by_name[name.c_str()])] {
@@ -107,6 +108,7 @@ void bind_layers(py::module_& module) {
              [](const at::Tensor& like) { return placeholder(like.sizes(), like.scalar_type()); });
   module.def("is_placeholder", &is_placeholder);
   module.def("weight_sources", &weight_sources);
+  module.def("weights_fingerprint", &weights_fingerprint);
   module.def("import_graph", &import_graph, WithoutGil());
   module.def("without_last_tensor", [] {
     return Layer{.forward = [](const Value& input) {

@@ -83,9 +83,11 @@ struct StateRequest {
   /// Which tensors, and where they are in the file.
   std::vector<TensorEntry> entries{};
   TensorMap tensors{};
+  /// Of rank 0's sources.
+  std::uint32_t fingerprint = 0;
 
   friend auto fields_of(StateRequest& self) {
-    return std::tie(self.kind, self.part, self.path, self.entries, self.tensors);
+    return std::tie(self.kind, self.part, self.path, self.entries, self.tensors, self.fingerprint);
   }
 };
 

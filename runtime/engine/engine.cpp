@@ -498,6 +498,7 @@ void Engine::take_model() {
   }
   // The user may have unfrozen a tied weight since.
   require_whole(find_no_cut_ranges(spec_.layers, spec_.trained_by), plan().balance);
+  transfer_.send_changed();
   workers_.take_model();
   if (client_) {
     client_->take_model();
@@ -517,6 +518,7 @@ void Engine::give_model_back() {
   has_captured_ = false;
   if (client_) {
     client_->settle(/*gives_model_back=*/true, tracker_.stats(), workers_.trace());
+    transfer_.note_unchanged();
   }
 }
 

@@ -16,6 +16,30 @@ using commands::StateAnswer;
 using commands::StateRequest;
 using RequestKind = StateRequest::Kind;
 
+std::uint32_t fingerprint_of(const PipelineSpec& spec) {
+  std::uint32_t fingerprint = 0;
+  for (const Layer& layer : spec.layers) {
+    fingerprint = crc32c(std::to_string(layer.sources_fingerprint), fingerprint);
+  }
+  return fingerprint;
+}
+
+/// By tensor, the ranks other than 0 whose stages use it.
+std::map<const void*, std::set<int>> other_users(const PipelineSpec& spec) {
+  const Placement& placement = spec.placement;
+  std::map<const void*, std::set<int>> users;
+  for (int replica = 0; replica < placement.replicas; ++replica) {
+    for (int chunk = 0; chunk < placement.chunks(); ++chunk) {
+      if (const int rank = placement.ranks[placement.worker_of(replica, chunk)]; rank > 0) {
+        for_each_tensor(spec.layers_of(chunk), [&](const NamedTensor& named) {
+          users[named.tensor.unsafeGetTensorImpl()].insert(rank);
+        });
+      }
+    }
+  }
+  return users;
+}
+
 StateAnswer list_deferred(const PipelineSpec& spec) {
   StateAnswer found;
   for (const Deferred& each : spec.deferred) {
@@ -30,8 +54,8 @@ StateAnswer list_deferred(const PipelineSpec& spec) {
 
 StateAnswer describe_state(const StateRequest& request, WorkerGroup& workers) {
   StateAnswer found;
-  for (const auto& [name, tensor] : workers.state(request.part)) {
-    found.entries.push_back({name, tensor.scalar_type(), tensor.sizes().vec()});
+  for (const auto& [name, each] : workers.state(request.part)) {
+    found.entries.push_back({name, each.tensor.scalar_type(), each.tensor.sizes().vec()});
   }
   return found;
 }
@@ -39,13 +63,13 @@ StateAnswer describe_state(const StateRequest& request, WorkerGroup& workers) {
 StateAnswer find_not_finite(const StateRequest& request, WorkerGroup& workers) {
   StateAnswer found;
   for (const auto& named : workers.state(request.part)) {
-    const at::Tensor tensor = named.second.variable_data();
+    const at::Tensor tensor = named.second.tensor.variable_data();
     if (!tensor.is_floating_point() || tensor.numel() == 0) {
       continue;
     }
     const bool may_be_infinite =
         std::ranges::count(request.entries, named.first, &TensorEntry::name) > 0;
-    workers.on_stream_of(tensor, [&] {
+    workers.on_stream_of(named.second, [&] {
       // Unlike `isfinite`, these need no memory of the tensor's size. Both pass a NaN on.
       const Tensors ends{tensor.amin(), tensor.amax()};
       if (may_be_infinite ? ends.front().isnan().item<bool>() : !all_finite(ends)) {
@@ -58,7 +82,7 @@ StateAnswer find_not_finite(const StateRequest& request, WorkerGroup& workers) {
 
 StateAnswer write_own(const StateRequest& request, WorkerGroup& workers) {
   StateAnswer written;
-  const TensorMap state = workers.state(request.part);
+  const auto state = workers.state(request.part);
   for (TensorEntry entry : request.entries) {
     const at::Tensor tensor = workers.on_host(state.at(entry.name));
     if (!io::try_to_write_into(request.path, entry.begin, bytes_in(tensor))) {
@@ -104,12 +128,12 @@ StateAnswer read_own(const StateRequest& request, WorkerGroup& workers) {
   return unread;
 }
 
-at::Tensor tensor_named(const StateRequest& request, const PipelineSpec& spec,
-                        WorkerGroup& workers) {
+TensorOnDevice tensor_named(const StateRequest& request, const PipelineSpec& spec,
+                            WorkerGroup& workers) {
   const std::string& name = request.entries.at(0).name;
   const auto deferred = std::ranges::find(spec.deferred, name, &Deferred::name);
   return request.part == StatePart::weights && deferred != spec.deferred.end()
-             ? deferred->tensor
+             ? workers.with_device(deferred->tensor)
              : workers.state(request.part).at(name);
 }
 
@@ -120,7 +144,7 @@ StateAnswer answer(const StateRequest& request, const PipelineSpec& spec, Worker
     case RequestKind::list_deferred:
       return list_deferred(spec);
     case RequestKind::make_deferred:
-      return {.missing = workers.make_deferred()};
+      return {.missing = workers.make_deferred(request.fingerprint == fingerprint_of(spec))};
     case RequestKind::check_finite:
       return find_not_finite(request, workers);
     case RequestKind::describe:
@@ -174,13 +198,39 @@ at::Tensor StateTransfer::fetch(int rank, StatePart part, const std::string& nam
   return ask(rank, {.kind = RequestKind::fetch, .part = part, .entries = {{name}}}).tensors.at("");
 }
 
+void StateTransfer::put(int rank, const std::string& name, const at::Tensor& tensor) {
+  ask(rank, {.kind = RequestKind::put, .tensors = {{name, tensor}}});
+}
+
+void StateTransfer::compare_deferred(bool sends) {
+  if (ranks() == 1 || spec_.deferred.empty()) {
+    return;
+  }
+  const auto users = other_users(spec_);
+  for (const auto& [name, tensor, source] : spec_.deferred) {
+    const auto found = users.find(tensor.unsafeGetTensorImpl());
+    if (is_placeholder(tensor) || found == users.end()) {
+      continue;
+    }
+    const at::Tensor numbers = workers_.on_host(workers_.with_device(tensor));
+    const std::uint32_t checksum = crc32c(bytes_in(numbers));
+    if (std::exchange(checksums_[name], checksum) != checksum && sends) {
+      for (const int rank : found->second) {
+        put(rank, name, numbers);
+      }
+    }
+    if (sends && !spec_.holder_of(tensor)) {
+      make_placeholder(tensor);
+      checksums_.erase(name);
+    }
+  }
+}
+
 void StateTransfer::place_deferred() {
   if (spec_.deferred.empty()) {
     return;
   }
-  const auto put = [&](int rank, const std::string& name, const at::Tensor& tensor) {
-    ask(rank, {.kind = RequestKind::put, .tensors = {{name, tensor}}});
-  };
+  send_changed();
   const std::vector<Answer> lists =
       ask_all([](int) { return Request{RequestKind::list_deferred}; });
   std::map<std::string, int> holders;
@@ -196,12 +246,15 @@ void StateTransfer::place_deferred() {
       }
     }
   }
-  const std::vector<Answer> made = ask_all([](int) { return Request{RequestKind::make_deferred}; });
+  const std::vector<Answer> made = ask_all([&](int) {
+    return Request{.kind = RequestKind::make_deferred, .fingerprint = fingerprint_of(spec_)};
+  });
   for (int rank = 1; rank < ranks(); ++rank) {
     for (const std::string& name : made[rank].missing) {
       put(rank, name, std::ranges::find(spec_.deferred, name, &Deferred::name)->make());
     }
   }
+  note_unchanged();
 }
 
 void StateTransfer::require_finite(StatePart part, const std::set<std::string>& may_be_infinite) {
@@ -233,27 +286,34 @@ void StateTransfer::write(StatePart part, const std::filesystem::path& path,
   }
 
   const io::AtomicFile file(path);
-  TensorEntries unwritten = write_header(file, described);
+  const TensorEntries entries = write_header(file, described);
   std::vector<Request> requests(ranks(), {RequestKind::write, part, absolute(file.temporary())});
-  for (const auto& [name, entry] : unwritten) {
+  for (const auto& [name, entry] : entries) {
     requests[owners.at(name)].entries.push_back(entry);
   }
   const std::vector<Answer> written = ask_all([&](int rank) { return requests[rank]; });
+  std::map<std::string, std::uint32_t> checksums;
   for (const Answer& some : written) {
     for (const TensorEntry& entry : some.entries) {
-      unwritten.erase(entry.name);
+      checksums[entry.name] = entry.checksum;
     }
   }
-  for (const auto& [name, entry] : unwritten) {
-    file.write(entry.begin, bytes_in(fetch(owners.at(name), part, name)));
+  const auto write_fetched = [&](const std::string& name) {
+    file.write(entries.at(name).begin, bytes_in(fetch(owners.at(name), part, name)));
+  };
+  for (const auto& [name, entry] : entries) {
+    if (!checksums.contains(name)) {
+      write_fetched(name);
+    }
   }
 
-  // A network file system may lose what several hosts write into one file.
-  SafetensorsReader reader(file.temporary());
-  for (const Answer& some : std::span(written).subspan(1)) {
-    for (const TensorEntry& entry : some.entries) {
-      if (reader.checksum_of(entry.name) != entry.checksum) {
-        file.write(entry.begin, bytes_in(fetch(owners.at(entry.name), part, entry.name)));
+  // A network file system may lose what several hosts write into one file, and rank 0's bytes too.
+  if (std::ranges::any_of(std::span(written).subspan(1),
+                          [](const Answer& some) { return !some.entries.empty(); })) {
+    SafetensorsReader reader(file.temporary());
+    for (const auto& [name, checksum] : checksums) {
+      if (reader.checksum_of(name) != checksum) {
+        write_fetched(name);
       }
     }
   }
@@ -286,6 +346,9 @@ void StateTransfer::read(StatePart part, const std::filesystem::path& path,
     for (const std::string& name : unread[rank].missing) {
       ask(rank, {.kind = RequestKind::put, .part = part, .tensors = {{name, reader.read(name)}}});
     }
+  }
+  if (part == StatePart::weights) {
+    note_unchanged();
   }
 }
 

@@ -2,6 +2,7 @@
 
 #include <filesystem>
 #include <map>
+#include <optional>
 #include <set>
 #include <string>
 
@@ -29,6 +30,10 @@ class StateTransfer {
   /// Brings each deferred parameter into being where it belongs. One that exists already, from an
   /// earlier pipeline or from `load_weights`, goes there as it is.
   void place_deferred();
+  /// Notes that the deferred parameters that rank 0 has are the same in the other ranks.
+  void note_unchanged() { compare_deferred(/*sends=*/false); }
+  /// Sends those that the user has changed or loaded since.
+  void send_changed() { compare_deferred(/*sends=*/true); }
   /// Throws NonFiniteState. The buffers that are named may be infinite.
   void require_finite(StatePart part, const std::set<std::string>& may_be_infinite);
   /// Atomically. Throws Error.
@@ -46,10 +51,14 @@ class StateTransfer {
   /// The ranks work at the same time.
   std::vector<Answer> ask_all(c10::function_ref<Request(int rank)> request_for);
   at::Tensor fetch(int rank, StatePart part, const std::string& name);
+  void put(int rank, const std::string& name, const at::Tensor& tensor);
+  void compare_deferred(bool sends);
 
   const PipelineSpec& spec_;
   WorkerGroup& workers_;
   ControlChannel* channel_;
+  /// Of the deferred parameters that rank 0 shares with others.
+  std::map<std::string, std::optional<std::uint32_t>> checksums_;
 };
 
 }  // namespace millrace

@@ -357,13 +357,19 @@ void WorkerGroup::overwrite_weights(const TensorMap& weights) {
   await_callers_streams();  // As after a drain, the weights may then be used on any stream.
 }
 
-TensorMap WorkerGroup::state(StatePart part) {
+std::map<std::string, TensorOnDevice> WorkerGroup::state(StatePart part) {
   await_callers_streams();
-  TensorMap tensors;
-  const auto add = [&](const NamedTensor& named) { tensors[named.name] = named.tensor; };
+  std::map<std::string, TensorOnDevice> tensors;
+  const auto add = [&](const NamedTensor& named) {
+    tensors.emplace(named.name, with_device(named.tensor));
+  };
   for (Chunk* chunk : chunks_) {
     if (chunk->replica() == 0 && part == StatePart::optimizer) {
-      chunk->optimizer().updater().export_state(tensors);
+      TensorMap own;
+      chunk->optimizer().updater().export_state(own);
+      for (const auto& [name, tensor] : own) {
+        tensors.emplace(name, TensorOnDevice{tensor, chunk->device()});
+      }
     } else if (chunk->replica() == 0) {
       for_each_tensor(spec_.layers_of(chunk->index()), add);
     }
@@ -377,14 +383,24 @@ TensorMap WorkerGroup::state(StatePart part) {
   return tensors;
 }
 
-void WorkerGroup::on_stream_of(const at::Tensor& tensor, c10::function_ref<void()> work) {
-  backend_.current_stream(backend_.device_of(tensor))->run(work);
+TensorOnDevice WorkerGroup::with_device(const at::Tensor& weight) const {
+  const Placement& placement = spec_.placement;
+  const std::optional<ChunkId> holder = spec_.holder_of(weight);
+  return {weight, holder ? placement.devices[placement.worker_of(holder->replica, holder->chunk)]
+                         : at::Device(at::kCPU)};
 }
 
-at::Tensor WorkerGroup::on_host(const at::Tensor& tensor) {
+void WorkerGroup::on_stream_of(const TensorOnDevice& tensor, c10::function_ref<void()> work) {
+  backend_.current_stream(tensor.device)->run(work);
+}
+
+at::Tensor WorkerGroup::on_host(const TensorOnDevice& tensor) {
   at::Tensor result;
-  on_stream_of(tensor,
-               [&] { result = placed(tensor, at::kCPU, /*channels_last=*/false, /*copy=*/false); });
+  on_stream_of(tensor, [&] {
+    // The audit's GPUs are host memory, from which nothing else would make a copy.
+    result = placed(tensor.tensor, at::kCPU, /*channels_last=*/false,
+                    /*copy=*/!tensor.device.is_cpu());
+  });
   return result;
 }
 
@@ -419,7 +435,7 @@ void WorkerGroup::forget_optimizer() {
   await_callers_streams();
 }
 
-std::vector<std::string> WorkerGroup::make_deferred() {
+std::vector<std::string> WorkerGroup::make_deferred(bool may_use_sources) {
   const c10::InferenceMode trainable_tensors(false);
   for (const Deferred& each : spec_.deferred) {
     if (!spec_.holder_of(each.tensor)) {
@@ -430,7 +446,8 @@ std::vector<std::string> WorkerGroup::make_deferred() {
   for (const Deferred& each : spec_.deferred) {
     if (spec_.holder_of(each.tensor) && is_placeholder(each.tensor)) {
       throw_if_interrupted();
-      if (const at::Tensor made = each.make(spec_.placement.rank > 0); made.defined()) {
+      const at::Tensor made = may_use_sources ? each.make(spec_.placement.rank > 0) : at::Tensor();
+      if (made.defined()) {
         each.tensor.set_data(made);
       } else {
         missing.push_back(each.name);

@@ -10,6 +10,12 @@
 
 namespace millrace {
 
+/// A tensor, and the device of the stage that has it.
+struct TensorOnDevice {
+  at::Tensor tensor;
+  at::Device device;
+};
+
 /// A micro-batch, on the devices of the stages that take it.
 struct DeviceBatch {
   Message input{};
@@ -70,11 +76,12 @@ class WorkerGroup {
   /// CPU copies of the tensors of the first replica's layers here, or of all that exist here.
   TensorMap copy_weights(bool of_all_layers, bool with_deferred = true);
   /// The first replica's tensors here, not copies. Rank 0 also has every weight without a source.
-  TensorMap state(StatePart part);
+  std::map<std::string, TensorOnDevice> state(StatePart part);
+  [[nodiscard]] TensorOnDevice with_device(const at::Tensor& weight) const;
   /// Runs `work` on the caller's stream for the tensor's device.
-  void on_stream_of(const at::Tensor& tensor, c10::function_ref<void()> work);
+  void on_stream_of(const TensorOnDevice& tensor, c10::function_ref<void()> work);
   /// Contiguous and on the CPU. It is a copy only where it has to be.
-  at::Tensor on_host(const at::Tensor& tensor);
+  at::Tensor on_host(const TensorOnDevice& tensor);
   /// Sets those of the tensors that belong here. For weights the model must be with the user. For
   /// the optimizer it must have been taken, and `forget_optimizer` called.
   void put(StatePart part, const TensorMap& tensors);
@@ -83,7 +90,7 @@ class WorkerGroup {
   void forget_optimizer();
   /// Makes the deferred parameters that belong here, and frees the others. Returns the names of
   /// those that their sources did not give.
-  std::vector<std::string> make_deferred();
+  std::vector<std::string> make_deferred(bool may_use_sources);
   /// Waits until the devices have done all that those calls have issued.
   void await_callers_streams() const;
 

@@ -10,6 +10,7 @@
 #include <set>
 
 #include "runtime/model/deferred.h"
+#include "runtime/util/crc32c.h"
 #include "runtime/util/json_fields.h"
 #include "runtime/util/safetensors.h"
 
@@ -98,20 +99,40 @@ TensorMap with_base_prefix(TensorMap file, const TensorMap& model) {
 
 }  // namespace
 
-std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& path,
-                                                   const TensorMap& wanted) {
-  TensorMap described;
-  std::map<const void*, TensorSource> by_placeholder;
+WeightFiles::WeightFiles(const std::filesystem::path& path) {
   for (const std::filesystem::path& file : weight_files(path)) {
     const auto reader = std::make_shared<SafetensorsReader>(file);
+    described_.metadata.insert(reader->metadata().begin(), reader->metadata().end());
     for (const auto& [name, tensor] : reader->describe()) {
-      described[name] = tensor;
-      by_placeholder[tensor.unsafeGetTensorImpl()] = [reader, key = name] {
-        return reader->read(key);
-      };
+      if (described_.tensors.emplace(name, tensor).second) {
+        sources_[tensor.unsafeGetTensorImpl()] = [reader, key = name] { return reader->read(key); };
+      }
     }
   }
-  TensorMap file = with_base_prefix(unwrapped(described, wanted), wanted);
+}
+
+TensorSource WeightFiles::source_of(const at::Tensor& tensor) const {
+  const auto found = sources_.find(tensor.unsafeGetTensorImpl());
+  return found != sources_.end() ? found->second : [tensor] { return tensor.detach().clone(); };
+}
+
+std::uint32_t weights_fingerprint(const std::filesystem::path& path) {
+  constexpr std::uint64_t kSampleBytes = 4096;
+  std::uint32_t fingerprint = 0;
+  for (const std::filesystem::path& file : weight_files(path)) {
+    SafetensorsReader reader(file);
+    for (const auto& [name, entry] : reader.entries()) {
+      fingerprint =
+          crc32c(name + std::to_string(reader.checksum_of(name, kSampleBytes)), fingerprint);
+    }
+  }
+  return fingerprint;
+}
+
+std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& path,
+                                                   const TensorMap& wanted) {
+  const WeightFiles files(path);
+  TensorMap file = with_base_prefix(unwrapped(files.described().tensors, wanted), wanted);
   // Such as the head of another task.
   std::erase_if(file, [&](const auto& each) { return !wanted.contains(each.first); });
   const auto [usable, mismatches] = match_weights(file, wanted);
@@ -121,8 +142,7 @@ std::map<std::string, TensorSource> weight_sources(const std::filesystem::path& 
   }
   std::map<const void*, TensorSource> by_tensor;
   for (const auto& [name, tensor] : usable) {
-    by_tensor[wanted.at(name).unsafeGetTensorImpl()] =
-        by_placeholder.at(tensor.unsafeGetTensorImpl());
+    by_tensor[wanted.at(name).unsafeGetTensorImpl()] = files.source_of(tensor);
   }
   std::map<std::string, TensorSource> sources;
   for (const auto& [name, tensor] : wanted) {
@@ -137,7 +157,9 @@ Model with_weights_from(std::vector<Layer> layers, const std::filesystem::path& 
   TensorMap state;
   for_each_tensor(layers, [&](const NamedTensor& own) { state[own.name] = own.tensor; });
   const std::map<std::string, TensorSource> sources = weight_sources(path, state);
+  const std::uint32_t fingerprint = weights_fingerprint(path);
   for (Layer& layer : layers) {
+    layer.sources_fingerprint = fingerprint;
     for (const auto& [name, parameter] : layer.parameters) {
       make_placeholder(parameter);
       layer.sources[name] = sources.at(name);

@@ -1,5 +1,9 @@
 #pragma once
 
+#include <millrace/safetensors.h>
+
+#include <filesystem>
+#include <map>
 #include <span>
 #include <string>
 #include <vector>
@@ -7,6 +11,23 @@
 #include "runtime/model/layers.h"
 
 namespace millrace {
+
+/// One safetensors file, or a folder of them in Hugging Face's layout. It reads only their headers.
+class WeightFiles {
+ public:
+  WeightFiles() = default;
+  /// Throws InvalidArgument.
+  explicit WeightFiles(const std::filesystem::path& path);
+
+  /// The tensors are placeholders.
+  [[nodiscard]] const TensorFile& described() const { return described_; }
+  /// For one of those placeholders. Any other tensor stands for itself.
+  [[nodiscard]] TensorSource source_of(const at::Tensor& tensor) const;
+
+ private:
+  TensorFile described_;
+  std::map<const void*, TensorSource> sources_;
+};
 
 /// How the tensors of a file fit a model.
 struct WeightMatch {

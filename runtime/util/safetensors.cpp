@@ -209,14 +209,15 @@ at::Tensor SafetensorsReader::read(const std::string& name) {
   return tensor;
 }
 
-std::uint32_t SafetensorsReader::checksum_of(const std::string& name) {
+std::uint32_t SafetensorsReader::checksum_of(const std::string& name, std::uint64_t most_bytes) {
   constexpr std::uint64_t kBlock = 1 << 20;
   const TensorEntry& entry = entries_.at(name);
   const std::lock_guard lock(mutex_);
   file_.seek(entry.begin);
   std::uint32_t checksum = 0;
-  for (std::uint64_t next = entry.begin; next < entry.end; next += kBlock) {
-    checksum = crc32c(file_.read(std::min(kBlock, entry.end - next)), checksum);
+  const std::uint64_t bytes = std::min(entry.end - entry.begin, most_bytes);
+  for (std::uint64_t done = 0; done < bytes; done += kBlock) {
+    checksum = crc32c(file_.read(std::min(kBlock, bytes - done)), checksum);
   }
   return checksum;
 }

@@ -50,8 +50,8 @@ class SafetensorsReader {
   /// A placeholder for each tensor.
   [[nodiscard]] TensorMap describe() const;
   at::Tensor read(const std::string& name);
-  /// Reads the tensor's bytes a block at a time.
-  std::uint32_t checksum_of(const std::string& name);
+  /// Reads the tensor's bytes, or only its first, a block at a time.
+  std::uint32_t checksum_of(const std::string& name, std::uint64_t most_bytes = UINT64_MAX);
 
  private:
   std::mutex mutex_;

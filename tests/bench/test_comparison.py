@@ -7,8 +7,8 @@ import pytest
 
 from bench.peers import report, results, tuning
 from bench.peers.choices import Choice
-from bench.peers.contender import Failure, Venue
 from bench.peers.comparison import Comparison, take_turns
+from bench.peers.contender import Failure, Venue
 from bench.peers.peer import Peer
 from bench.peers.workloads import ONE_F_ONE_B, ONLINE, WORKLOADS
 

@@ -143,11 +143,14 @@ TEST(InitialWeights, LoseTheirWrappersPrefixes) {
   EXPECT_THAT(unwrapped({{"block.0.weight", one}}, model), ElementsAre(Key("block.0.weight")));
 }
 
-TEST(InitialWeights, EvenAPartialLoadNeedsSomethingSound) {
+using InitFolder = FolderTest;
+
+TEST_F(InitFolder, EvenAPartialLoadNeedsSomethingSound) {
   const NamedTensors model{{"a", at::ones({2})}};
   const auto loading = [&](const NamedTensors& file) {
-    return [&model, file] {
-      select_weights({.init_partial = true}, Use::training, file, {.state = model});
+    return [&, file] {
+      write_safetensors(folder / "model.safetensors", {file});
+      select_weights({.init_partial = true}, Use::training, WeightFiles(folder), {.state = model});
     };
   };
   EXPECT_THAT(loading({{"b", at::ones({2})}}), is_refused_with("no tensor of this model"));

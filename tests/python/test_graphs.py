@@ -1,6 +1,7 @@
 """Never a silently wrong graph."""
 
 import copy
+import gc
 import random
 import traceback
 
@@ -141,7 +142,7 @@ def test_every_cut_of_an_odd_model_is_exact():
     model = Odd().double()
     batches = [({"x": x, "gain": 0.5}, y) for x, y in labelled(6, 2, 5)]
     layers = millrace.balance(model, batches[0], loss=cross_entropy, stages=1).layers
-    # No cut can fall before the first call of `twice` or after it, while `half` waits to be changed.
+    # No cut falls before the first call of `twice` or after it, while `half` waits to be changed.
     assert layers == ["first", "Odd:add", "twice", "Odd:add#2", "last"]
     assert_trains_as_eager(model, batches, cross_entropy, stages=len(layers))
 
@@ -222,3 +223,11 @@ def test_a_python_error_keeps_its_traceback(function):
     cause = error.value.__cause__
     assert isinstance(cause, KeyError)
     assert traceback.extract_tb(cause.__traceback__)[-1].name == "fail_on_large_numbers"
+
+
+def test_checking_a_graph_leaves_no_copy_of_the_weights():
+    model = nn.Sequential(nn.Linear(4, 37), nn.Linear(37, 3)).double()
+    with millrace.Pipeline(model, labelled(4)[0], loss=cross_entropy, devices="cpu"):
+        gc.collect()
+        parameters = (each for each in gc.get_objects() if type(each) is nn.Parameter)
+        assert sum(each.shape == (37, 4) for each in parameters) == 1

@@ -32,6 +32,7 @@ ADDITIVE = {
 }
 NOT_ADDITIVE = {
     "root": lambda o, t: cross_entropy(o, t).sqrt(),
+    "normalised mask": lambda o, t: (each(o, t) * (t >= 0) / (t >= 0).double().mean()).mean(),
     "contrastive": lambda o, t: cross_entropy(o @ o.T, torch.arange(t.size(0))),
 }
 
@@ -94,3 +95,39 @@ def test_a_metric_is_summed_over_the_batch():
     options = {"metric": lambda o, t: (o.argmax(1) == t).sum(), "microbatches": 3, "devices": "cpu"}
     with millrace.Pipeline(model, (x, y), loss=cross_entropy, **options) as pipeline:
         assert pipeline.evaluate(x, y).metric == expected > 0
+
+
+def test_a_loss_that_reaches_the_models_parameters_is_refused():
+    model, (batch,) = mlp(), labelled(4)
+
+    def loss(output, target):
+        return cross_entropy(output, target) + sum(each.abs().sum() for each in model.parameters())
+
+    with pytest.raises(millrace.InvalidArgument, match="the loss uses parameters"):
+        millrace.Pipeline(model, batch, loss=loss, devices="cpu")
+
+
+def test_a_change_to_the_loss_is_refused():
+    criterion, factor, (batch,) = nn.CrossEntropyLoss(), 1.0, labelled(4)
+
+    def loss(output, target):
+        return factor * criterion(output, target)
+
+    with millrace.Pipeline(mlp(), batch, loss=loss, devices="cpu") as pipeline:
+        factor = 2.0
+        with pytest.raises(millrace.InvalidArgument, match=r"'loss\.factor' has changed"):
+            pipeline.push(*batch)
+        factor, criterion.label_smoothing = 1.0, 0.1
+        with pytest.raises(millrace.InvalidArgument, match="label_smoothing' has changed"):
+            pipeline.push(*batch)
+
+
+def test_a_metric_may_give_a_python_number_and_a_loader_inputs_alone():
+    model, (batch,) = mlp(), labelled(4)
+
+    def metric(output, target):
+        return (output.argmax(1) == target).sum().item()
+
+    with millrace.Pipeline(model, batch, loss=cross_entropy, metric=metric) as pipeline:
+        scored, (plain,) = pipeline.evaluate(*batch), pipeline.evaluate([[batch[0]]])
+    assert scored.metric == metric(plain.output, batch[1])

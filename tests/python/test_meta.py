@@ -49,6 +49,26 @@ def test_fresh_weights_are_those_of_the_librarys_own_initialisation():
         assert found[name].mean() == pytest.approx(tensor.mean().item(), abs=0.01), name
 
 
+class Initialised(nn.Sequential):
+    def __init__(self):
+        super().__init__(nn.Linear(4, 4), nn.Linear(4, 3))
+        self.apply(self._init_weights)
+
+    def _init_weights(self, module):
+        if isinstance(module, nn.Linear):
+            nn.init.constant_(module.weight, 0.25)
+
+
+def test_a_constructors_initialisation_is_repeated_or_named():
+    with torch.device("meta"):
+        known, unknown = Initialised(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
+    nn.init.zeros_(unknown[1].weight)
+    millrace.Pipeline(known, torch.ones(4, 4), devices="cpu").close()
+    assert known[1].weight.eq(0.25).all()
+    with pytest.warns(UserWarning, match=r"initialised '1\.weight'"):
+        millrace.Pipeline(unknown, torch.ones(4, 4), devices="cpu").close()
+
+
 def test_a_tensor_that_nothing_initialises_is_refused_and_the_model_stays_on_meta():
     model = on_meta(mlp)
     model[1].gain = nn.Parameter(torch.ones(1, device="meta"))
@@ -95,6 +115,7 @@ def test_load_rows_refuses_a_loss_that_needs_the_whole_batch():
 ON_TWO_RANKS = """
 import sys, torch, millrace
 from eager import assert_same_state, sgd, train_eagerly
+from safetensors.torch import load_file
 from test_libraries import FLOAT32, gpt2, texts
 
 torch.manual_seed(0)
@@ -120,6 +141,14 @@ with pipeline_of(model, balance=[15, -1]) as pipeline:
     pipeline.save(folder + "/state")
 first, last = model.transformer.wpe.weight, model.transformer.ln_f.weight
 assert (first.is_meta, last.is_meta) == (millrace.rank() == 1, millrace.rank() == 0)
+
+# Another cut goes on from the trained weights, wherever they are.
+options = {"loss": "model", "optimizer": sgd(model), "devices": "cpu", "balance": [5, -1]}
+with millrace.Pipeline(model, batches[0], **options) as pipeline:
+    moved = pipeline.weights()
+if millrace.rank() == 0:
+    saved = load_file(folder + "/state/weights-1.safetensors")
+    torch.testing.assert_close(moved, saved, rtol=0, atol=0)
 
 with pipeline_of(replicated, stages=1, replicas=2, microbatches=2) as pipeline:
     pipeline.load(folder + "/state")

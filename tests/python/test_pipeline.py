@@ -172,7 +172,14 @@ def test_nothing_changes_outside_a_pipeline():
 def test_ctrl_c_ends_a_wait_and_the_pipeline_goes_on(wait):
     gate = threading.Event()
     gate.set()
-    model = mlp(Calls(lambda x: x if x.sum().item() != 7 and gate.wait() and len(x) else x))
+
+    def after_the_gate(x):
+        # The branch on a value keeps this in Python.
+        if x.sum().item() != 7:
+            gate.wait()
+        return x
+
+    model = mlp(Calls(after_the_gate))
     (batch,) = labelled(4)
     with millrace.Pipeline(model, batch, loss=cross_entropy, max_in_flight=1) as pipeline:
         gate.clear()

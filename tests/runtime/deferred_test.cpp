@@ -115,6 +115,29 @@ TEST_F(DeferredWeights, Rank0SendsWhatTheOthersCannotMake) {
   EXPECT_TRUE(near(shared(pipeline.weights()), after_steps(2)));
 }
 
+TEST_F(DeferredWeights, ARankWithOtherFilesGetsTheWeightsOfRank0) {
+  WaveModel model(true);
+  if (rank() == 2) {
+    model.layers[4].sources["4.weight"] = [] { return wave(4, 99); };
+    model.layers[4].sources_fingerprint = 1;
+  }
+  Pipeline pipeline(Model(model.layers), plan_, options_);
+  push_waves(pipeline, 0, 2);
+  EXPECT_TRUE(near(shared(pipeline.weights()), after_steps(2)));
+}
+
+TEST_F(DeferredWeights, WeightsThatRank0LoadsAfterADrainReachEveryStage) {
+  options_.optimizer = SGD{.lr = 0.1};
+  const WaveModel model(true);
+  Pipeline pipeline(Model(model.layers), plan_, options_);
+  push_waves(pipeline, 5, 7);
+  if (rank() == 0) {
+    load_weights(Model(model.layers), after_steps(0));
+  }
+  push_waves(pipeline, 0, 2);
+  EXPECT_TRUE(near(shared(pipeline.weights()), after_steps(2)));
+}
+
 TEST_F(DeferredWeights, ALaterPipelineWithAnotherCutGoesOnFromTheTrainedWeights) {
   options_.optimizer = SGD{.lr = 0.1};
   const WaveModel model(true);

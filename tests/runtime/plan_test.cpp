@@ -33,7 +33,7 @@ TEST(Plan, OpensFormat2AndWritesItOnlyWhereFormat1WillNotDo) {
 TEST(Plan, NamesTheDamagedField) {
   const std::vector<std::array<std::string, 3>> damages{
       {"millrace-plan", "other", "\"format\""},
-      {"\"format_version\": 1", "\"format_version\": 3", "newer millrace"},
+      {"\"format_version\": 1", "\"format_version\": 4", "newer millrace"},
       {"[1, 2]", "[1, 2.5]", "\"balance\""},
       {"[1, 2]", "[1, 0]", "\"balance\""},
       {"[1, 2]", "[1, 4294967298]", "\"balance\""},

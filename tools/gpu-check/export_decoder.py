@@ -1,7 +1,7 @@
 """usage: export_decoder.py FOLDER
 
-Writes a small transformer with tied weights, and tokens for it. `./dev gpu-check` runs this where it
-builds, since the other host need not have the Python package.
+Writes a small transformer with tied weights, and tokens for it. `./dev gpu-check` runs this where
+it builds, since the other host need not have the Python package.
 """
 
 import sys

@@ -119,7 +119,7 @@ def model_file(is_exported: bool, host: Host, title: str) -> Iterator[Row]:
     if is_exported and not folder.is_dir():
         yield Row(title, "", "skipped: the Python package was not built")
         return
-    command = [HERE / "model_files.py", host.binaries / "millrace-train", "cuda"]
+    command: list[str | Path] = [HERE / "model_files.py", host.binaries / "millrace-train", "cuda"]
     host.run(sys.executable, *command, *[folder] * is_exported)
     yield Row(title, "equals the CPU, with and without graphs")
 

@@ -3,6 +3,7 @@
 #include <millrace/error.h>
 #include <millrace/exported.h>
 
+#include <ATen/autocast_mode.h>
 #include <ATen/ops/zeros.h>
 #include <c10/core/InferenceMode.h>
 #include <fmt/format.h>
@@ -102,7 +103,11 @@ void require_like_example(const Tensors& input, const std::vector<at::ScalarType
     throw Error(fmt::format("it takes {} tensor(s)", example.size()));
   }
   for (std::size_t i = 0; i < input.size(); ++i) {
-    if (input[i].scalar_type() != dtypes[i] || input[i].dim() != std::ssize(example[i].shape)) {
+    // Autocast's choices differ between kinds of device.
+    const bool is_cast = at::autocast::is_autocast_enabled(input[i].device().type()) &&
+                         input[i].is_floating_point() && c10::isFloatingType(dtypes[i]);
+    if ((input[i].scalar_type() != dtypes[i] && !is_cast) ||
+        input[i].dim() != std::ssize(example[i].shape)) {
       throw Error(fmt::format("its input {} is {} with {} dimensions, such as {}", i,
                               example[i].dtype, example[i].shape.size(), example[i].shape));
     }
@@ -181,6 +186,7 @@ Model load_model(const std::filesystem::path& path, bool defers) {
       tensor.set_requires_grad(is_parameter && trainable.at(key));
     }
     std::vector<Layer> layers = graph::layers_of(spec, tensors, /*is_trusted=*/false);
+    layers.front().sources_fingerprint = defers ? weights_fingerprint(path) : 0;
     for (std::size_t i = 0; defers && i < layers.size(); ++i) {
       for (const graph::StateSpec& each : spec.layers[i].parameters) {
         layers[i].sources[each.name] = [file, key = each.tensor] { return file->read(key); };

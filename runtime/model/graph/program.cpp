@@ -97,6 +97,11 @@ at::Tensor StoredTensor::on(at::Device device) {
     return tensor_;
   }
   const std::lock_guard lock(mutex_);
+  // The user may have changed it in place.
+  if (!tensor_.is_inference() && version_ != tensor_._version()) {
+    version_ = tensor_._version();
+    copies_.clear();
+  }
   at::Tensor& copy = copies_[device];
   return copy.defined() ? copy : copy = tensor_.to(device);
 }

@@ -32,6 +32,7 @@ class StoredTensor {
   at::Tensor tensor_;
   bool is_constant_;
   std::mutex mutex_;
+  std::int64_t version_ = 0;
   std::unordered_map<at::Device, at::Tensor> copies_;
 };
 
