@@ -5,7 +5,6 @@ usage: large_data.py MILLRACE_TRAIN EMPTY_FOLDER
 
 import json
 import re
-import resource
 import subprocess
 import sys
 import time
@@ -17,8 +16,8 @@ from PIL import Image
 from torch import nn
 
 SIDE = 224
-CAP = 768 << 20
-IMAGES = 10 * CAP // (3 * SIDE * SIDE) + 1
+PIXEL_BYTES = 7680 << 20
+IMAGES = PIXEL_BYTES // (3 * SIDE * SIDE) + 1
 
 
 def write_photos(root: Path, count: int, size: tuple[int, int]) -> None:
@@ -40,21 +39,17 @@ def memory(train: str, folder: Path) -> None:
     model = nn.Sequential(nn.AvgPool2d(32), nn.Flatten(), nn.Linear(147, 10))
     torch.jit.script(model).save(folder / "small.pt")
     flags = "--data many --model small.pt --stages 2 --batch-size 16 --out memory --augment"
-    with subprocess.Popen(
-        [train, *flags.split()],
-        cwd=folder,
-        stdout=subprocess.DEVNULL,
-        preexec_fn=lambda: resource.setrlimit(resource.RLIMIT_DATA, (CAP, CAP)),
-    ) as process:
+    command = [train, *flags.split()]
+    with subprocess.Popen(command, cwd=folder, stdout=subprocess.DEVNULL) as process:
         peak = 0
         while process.poll() is None:
+            # A child's ru_maxrss would start from this process's own.
             found = re.search(r"VmHWM:\s*(\d+)", Path(f"/proc/{process.pid}/status").read_text())
             peak = int(found[1]) if found else peak
             time.sleep(0.1)
-    print(
-        f"an epoch on {10 * CAP >> 20:,} MiB of pixels under a cap of {CAP >> 20} MiB: "
-        f"exit status {process.returncode}, peak resident memory {peak >> 10} MiB"
-    )
+    if process.returncode:
+        sys.exit("the training has failed")
+    print(f"an epoch on {PIXEL_BYTES >> 20:,} MiB of pixels peaks at {peak >> 10} MiB")
 
 
 def waiting(train: str, folder: Path) -> None:

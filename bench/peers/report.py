@@ -39,7 +39,8 @@ def _conditions(results: Results) -> str:
 
 def _rate_rows(outcome: Outcome) -> Iterator[Row]:
     for name, timing in outcome["timings"].items():
-        rate = _with_range(spread(timing["samples_per_second"]), ",.0f")
+        rates = spread(timing["samples_per_second"])
+        rate = _with_range(rates, ",.0f" if rates["median"] >= 10 else ".2f")
         yield name, rate, _describe(timing["settings"])
     for name, reason in outcome["absent"].items():
         yield name, "not run", reason

@@ -153,7 +153,7 @@ bool run_eval(const Config& flags) {
   const Task task(config, Use::testing);
   const Network model = task.fresh_network();
   const std::vector<Layer>& layers = model.layers;
-  const std::int64_t batch_size = test_batch_size(config);
+  const std::int64_t batch_size = test_batch_size(config, task);
 
   Options options = pipeline_options(config, static_cast<int>(layers.size()));
   if (saved_plan) {

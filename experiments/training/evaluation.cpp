@@ -17,7 +17,7 @@ namespace {
 
 /// Enough to keep the stages busy, and few enough that the test set is never all in floats.
 constexpr std::size_t kBatchesPerGroup = 20;
-constexpr std::size_t kBytesPerGroup = 128 << 20;
+constexpr std::size_t kBytesPerGroup = 64 << 20;
 
 /// Uses no tensor operation, because every training step calls it.
 std::int64_t count_labels(const at::Tensor& classes) {
@@ -64,10 +64,13 @@ void require_finite_test_loss(Pipeline& pipeline, const Task& task) {
 
 }  // namespace
 
-std::int64_t test_batch_size(const Config& config) {
-  constexpr std::int64_t kUsual = 100;
-  const std::int64_t most = config.max_microbatch_size.value_or(kUsual);
-  return std::min(kUsual, most * microbatches_of(config).value_or(1));
+std::int64_t test_batch_size(const Config& config, const Task& task) {
+  constexpr std::size_t kMostBytes = 16 << 20;
+  const std::size_t bytes = task.rows(Split::test, 0, 1).input.tensor().nbytes();
+  const auto usual =
+      static_cast<std::int64_t>(std::clamp<std::size_t>(kMostBytes / (bytes + 1), 8, 100));
+  const std::int64_t most = config.max_microbatch_size.value_or(usual);
+  return std::min(usual, most * microbatches_of(config).value_or(1));
 }
 
 void add_result(const Result& result, const at::Tensor& targets, ScoreSums& sums) {

@@ -11,9 +11,9 @@
 
 namespace millrace::experiments {
 
-/// Is 100, or less if `--max-microbatch-size` demands it. Scores thus do not depend on
-/// `--batch-size`.
-std::int64_t test_batch_size(const Config& config);
+/// Is 100, or less if the samples are large or `--max-microbatch-size` demands it. Scores thus do
+/// not depend on `--batch-size`.
+std::int64_t test_batch_size(const Config& config, const Task& task);
 
 /// Adds a batch's result, whose metric must be that of `make_metric`.
 void add_result(const Result& result, const at::Tensor& targets, ScoreSums& sums);

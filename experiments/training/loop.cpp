@@ -233,7 +233,7 @@ bool TrainingLoop::checkpoint_is_due(const Step& step, std::int64_t steps) const
 void TrainingLoop::test(const Step& step) {
   await_results();  // Evaluation would wait for them too, but off the training clock.
   if (const std::optional<Score> score =
-          evaluate(pipeline_, experiment_.task(), test_batch_size(config_))) {
+          evaluate(pipeline_, experiment_.task(), test_batch_size(config_, experiment_.task()))) {
     unsaved_ = true;
     const Metrics& metrics = history_.tests.emplace_back(
         Metrics{.step = state_.steps,

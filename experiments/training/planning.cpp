@@ -27,7 +27,7 @@ Plan try_evaluating(const Experiment& experiment, const Network& model, const Tr
   Options options = job.options;
   options.keep_outputs = true;
   Pipeline pipeline = pipeline_on_all_ranks(job.config, model, job.plan, options);
-  try_testing(pipeline, experiment.task(), test_batch_size(job.config));
+  try_testing(pipeline, experiment.task(), test_batch_size(job.config, experiment.task()));
   return pipeline.plan();
 }
 
