@@ -9,6 +9,7 @@
 #include <set>
 
 #include "partition/measure/timed_run.h"
+#include "partition/solve/calibration.h"
 #include "runtime/util/numbers.h"
 
 namespace millrace {

@@ -43,7 +43,8 @@ void with_dry_run(const PlannerContext& context, const ResolvedOptions& choice, 
   }
 }
 
-/// The dry runs and timed runs read the sample and the weights on other streams than the one that made them.
+/// The dry runs and timed runs read the sample and the weights on other streams than the one that
+/// made them.
 void wait_for_callers_work(const PlannerContext& context) {
   Tensors tensors = context.sample.input.tensors();
   std::ranges::copy(context.sample.target.tensors(), std::back_inserter(tensors));

@@ -385,7 +385,9 @@ void require_room_for_training(const fs::path& folder) {
 void require_no_training_in(const fs::path& out) {
   for (const fs::path& folder : out.empty() ? std::vector<fs::path>() : run_folders(out, {})) {
     if (holds_checkpoint(folder)) {
-      refuse(out, "it holds a training run, which only millrace-train and millrace-compare may overwrite");
+      refuse(
+          out,
+          "it holds a training run, which only millrace-train and millrace-compare may overwrite");
     }
   }
 }

@@ -10,12 +10,12 @@
 #include <unordered_set>
 
 #include "runtime/device/threads.h"
+#include "runtime/kernels/huge_pages.h"
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
 #include "runtime/stage/updater.h"
 #include "runtime/util/interrupt.h"
 #include "runtime/util/tensors.h"
-#include "runtime/kernels/huge_pages.h"
 
 namespace millrace {
 namespace {

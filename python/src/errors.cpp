@@ -46,7 +46,6 @@ void raise(const char* type, const Error& error, const Fields&... fields) {
   py::set_error(py::type::of(raised), raised);
 }
 
-// NOLINTNEXTLINE(performance-unnecessary-value-param): pybind11 wants this signature.
 void translate(std::exception_ptr exception) {
   try {
     std::rethrow_exception(exception);

@@ -213,14 +213,14 @@ void bind_plan(py::module_& module) {
 
 py::dict dict_of(const Result& result) {
   constexpr std::array kOutcomes{"trained", "predicted", "skipped"};
-  using namespace py::literals;
+  using py::literals::operator""_a;
   return py::dict("index"_a = result.index, "output"_a = result.outputs, "loss"_a = result.loss,
                   "outcome"_a = kOutcomes.at(static_cast<int>(result.outcome)),
                   "metric"_a = result.metric);
 }
 
 py::dict dict_of(const Stats& stats) {
-  using namespace py::literals;
+  using py::literals::operator""_a;
   py::list stages;
   for (const StageStats& stage : stats.stages) {
     stages.append(py::dict("busy_seconds"_a = stage.busy_seconds,

@@ -70,7 +70,7 @@ void ControlClient::take_model() {
 
 void ControlClient::start(const Job& job, const std::vector<DeviceBatch>& microbatches) {
   const Placement& placement = spec_.placement;
-  std::vector<commands::StartJob> by_rank(names_.size(), {.job = job});
+  std::vector<commands::StartJob> by_rank(names_.size(), {.job = static_cast<const JobInfo&>(job)});
   for (int replica = 0; !job.is_loaded_locally && replica < placement.replicas; ++replica) {
     const ReplicaProgram& program = job.step_program->replica_programs[replica];
     const int first = placement.ranks[placement.worker_of(replica, 0)];

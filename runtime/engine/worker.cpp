@@ -9,10 +9,10 @@
 
 #include "runtime/device/threads.h"
 #include "runtime/engine/reduction.h"
+#include "runtime/kernels/huge_pages.h"
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"
-#include "runtime/kernels/huge_pages.h"
 
 namespace millrace {
 

@@ -14,7 +14,7 @@ namespace millrace {
 at::Tensor Deferred::make(bool may_be_absent) const {
   const c10::InferenceMode normal_tensors(false);
   const c10::NoGradGuard no_grad;
-  const at::Tensor made = source();
+  at::Tensor made = source();
   if (!made.defined() && may_be_absent) {
     return made;
   }

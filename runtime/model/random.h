@@ -64,8 +64,8 @@ class GraphGenerators {
  public:
   explicit GraphGenerators(at::Device memory) : memory_(memory) {}
 
-  /// Calls `work`, whose random draws under an RngScope come from these generators as they are. A layer gets its own
-  /// at its first draw, so that must come before the capture.
+  /// Calls `work`, whose random draws under an RngScope come from these generators as they are. A
+  /// layer gets its own at its first draw, so that must come before the capture.
   void lend_to(c10::function_ref<void()> work);
   /// For the next replay. Each takes the key with its own layer.
   void seed(RngKey key);

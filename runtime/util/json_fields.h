@@ -82,6 +82,7 @@ concept IsOptional = std::is_same_v<T, std::optional<typename T::value_type>>;
 
 /// Adds the fields of `value` to `json`.
 template <class T>
+// NOLINTNEXTLINE(performance-unnecessary-value-param): `each_field` takes no const struct.
 Json write_fields(T value, Json json = Json::object()) {
   if constexpr (HasFields<T>) {
     each_field(value, [&](const char* name, auto& field, auto&&... /*rule*/) {
@@ -95,7 +96,7 @@ Json write_fields(T value, Json json = Json::object()) {
   } else if constexpr (IsOptional<T>) {
     json = value ? write_fields(std::move(*value)) : Json();
   } else {
-    json = value;
+    json = std::move(value);
   }
   return json;
 }

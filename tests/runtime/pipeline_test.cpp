@@ -94,7 +94,8 @@ TEST_P(Calls, WithoutALossItInfersInEvalMode) {
     pipeline.push(batch.input);
   }
   for (const Batch& batch : stream) {
-    EXPECT_TRUE(near(pipeline.pop(kPopTimeout).value().output, plain.forward(batch.input).tensor()));
+    EXPECT_TRUE(
+        near(pipeline.pop(kPopTimeout).value().output, plain.forward(batch.input).tensor()));
   }
   EXPECT_THAT([&] { pipeline.push(stream[0].input, stream[0].target); },
               throws<InvalidArgument>("no loss"));
