@@ -48,7 +48,7 @@ void raise(const char* type, const Error& error, const Fields&... fields) {
 
 void translate(std::exception_ptr exception) {
   try {
-    std::rethrow_exception(exception);
+    std::rethrow_exception(std::move(exception));
   } catch (const DoesNotFit& error) {
     raise("DoesNotFit", error);
   } catch (const InvalidArgument& error) {
