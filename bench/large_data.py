@@ -16,7 +16,7 @@ from PIL import Image
 from torch import nn
 
 SIDE = 224
-PIXEL_BYTES = 7680 << 20
+PIXEL_BYTES = 12 << 30
 IMAGES = PIXEL_BYTES // (3 * SIDE * SIDE) + 1
 
 
