@@ -43,11 +43,11 @@ Json JsonFormat::parse(std::string_view text) const {
   constexpr int kMostItems = 65'536;
   std::array<int, kDeepest + 2> items{};
   const auto limit_size = [&](int depth, Json::parse_event_t event, const Json&) {
-    using enum Json::parse_event_t;
+    using Event = Json::parse_event_t;
     if (depth > kDeepest) {
       throw InvalidArgument(fmt::format("the {} is nested too deeply", name));
     }
-    if (event == object_start || event == array_start || event == value) {
+    if (event == Event::object_start || event == Event::array_start || event == Event::value) {
       items.at(depth + 1) = 0;
       if (++items.at(depth) > kMostItems) {
         throw InvalidArgument(fmt::format("the {} has a list of over {} items", name, kMostItems));
