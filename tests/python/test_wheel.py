@@ -44,6 +44,7 @@ def environment(tmp_path_factory):
         *("wheel", "--no-deps", "--no-build-isolation", *flags, ROOT),
         cwd=folder,
         CMAKE_CXX_COMPILER_LAUNCHER=launcher,
+        CXX=os.environ["MILLRACE_CXX"],
     )
     assert built.returncode == 0, built.stdout + built.stderr
 
