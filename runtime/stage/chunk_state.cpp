@@ -40,7 +40,8 @@ ChunkState::ChunkState(const ChunkSpec& spec) : spec_(spec) {
       }
     }
   }
-  std::ranges::stable_partition(parameters_, [&](const NamedTensor& parameter) {
+  // Clang 14, which the fuzzer may have to use, cannot compile the version for ranges.
+  std::stable_partition(parameters_.begin(), parameters_.end(), [&](const NamedTensor& parameter) {
     return !borrowed.contains(parameter.tensor.unsafeGetTensorImpl());
   });
   owned_ = parameters_.size() - borrowed.size();
