@@ -5,6 +5,8 @@
 // block. The adaptors derive from the layer that they apply, so parameter names gain no extra
 // level.
 
+#include <millrace/model.h>
+
 #include <torch/nn/module.h>
 
 #include <cstddef>
@@ -21,7 +23,7 @@ using Triple = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 /// The base for a `Derived` that is a `Layer` with another `forward`. `Layer`'s own `clone` would
 /// return a plain `Layer`.
 template <class Derived, class Layer>
-class Adapted : public Layer {
+class Adapted : public Layer, public StaticModule {
  public:
   // NOLINTNEXTLINE(bugprone-crtp-constructor-accessibility): `Derived` inherits this constructor.
   explicit Adapted(Layer layer) : Layer(std::move(layer)) {}

@@ -24,7 +24,7 @@ constexpr int kLayersPerBlock = 16;
 constexpr std::int64_t kGrowth = 12;
 constexpr std::int64_t kBottleneck = 4 * kGrowth;
 
-struct Concatenate : nn::Cloneable<Concatenate> {
+struct Concatenate : nn::Cloneable<Concatenate>, StaticModule {
   void reset() override {}
   at::Tensor forward(const Pair& branches) {
     const auto& [main, skip] = branches;

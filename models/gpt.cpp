@@ -27,7 +27,7 @@ constexpr double kDropout = 0.1;
 constexpr double kInitialDeviation = 0.02;
 
 /// Token ids [N, T] to their embeddings [N, T, kWidth] and the causal mask [T, T].
-class Embedding : public nn::Cloneable<Embedding> {
+class Embedding : public nn::Cloneable<Embedding>, public StaticModule {
  public:
   Embedding(std::int64_t vocabulary, std::int64_t max_length)
       : vocabulary_(vocabulary), max_length_(max_length) {
@@ -70,7 +70,7 @@ struct NormAndFork final : Adapted<NormAndFork, nn::LayerNormImpl> {
 };
 
 /// Takes queries, keys and values side by side in the last dimension.
-struct Attend : nn::Cloneable<Attend> {
+struct Attend : nn::Cloneable<Attend>, StaticModule {
   void reset() override {}
   Triple forward(const Triple& input) {
     const auto& [packed, x, mask] = input;
@@ -94,7 +94,7 @@ struct DropAndAdd final : Adapted<DropAndAdd, nn::DropoutImpl> {
 };
 
 /// Logits as [N, vocabulary, T], the layout that cross-entropy takes.
-class Head : public nn::Cloneable<Head> {
+class Head : public nn::Cloneable<Head>, public StaticModule {
  public:
   explicit Head(const at::Tensor& embedding) : weight_(register_parameter("weight", embedding)) {}
 

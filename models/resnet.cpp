@@ -37,7 +37,7 @@ BlockSpec bottleneck(std::int64_t width, std::int64_t stride) {
   return {{width, 1}, {width, 3, stride}, {4 * width, 1}};
 }
 
-struct AddAndRelu : nn::Cloneable<AddAndRelu> {
+struct AddAndRelu : nn::Cloneable<AddAndRelu>, StaticModule {
   void reset() override {}
   at::Tensor forward(const Pair& branches) {
     const auto& [main, skip] = branches;

@@ -71,7 +71,19 @@ millrace_add_library(millrace_runtime
     model/sequential.cpp
     model/sharing.cpp
     model/weights.cpp
+    compile/executable.cpp
+    compile/execution.cpp
+    compile/fusion.cpp
+    compile/graph.cpp
+    compile/libtorch_step.cpp
+    compile/lowering.cpp
+    compile/memory_plan.cpp
+    compile/recorder.cpp
+    compile/rewrites.cpp
+    compile/steps.cpp
+    compile/view.cpp
     stage/chunk_state.cpp
+    stage/compiled_executor.cpp
     stage/eager_executor.cpp
     stage/gradients.cpp
     stage/graph_executor.cpp

@@ -108,4 +108,11 @@ def resnet50() -> nn.Module:
     )
 
 
-NETWORKS = {"lenet": lenet, "resnet20": resnet20, "resnet50": resnet50}
+def mobilenet_v3_small() -> nn.Module:
+    import torchvision  # Slow to import.
+
+    network: nn.Module = torchvision.models.mobilenet_v3_small(num_classes=CLASSES)
+    return network
+
+
+NETWORKS = {each.__name__: each for each in (lenet, resnet20, resnet50, mobilenet_v3_small)}

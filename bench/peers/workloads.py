@@ -42,8 +42,10 @@ class Workload:
     targets: tuple[Target, ...]
     resolution: int = 32
     on_one_gpu: bool = False
-    # The length of a language model's rows, or 0 for images. Only Python has such a model.
+    # The length of a language model's rows, or 0 for images.
     tokens: int = 0
+    # Otherwise only Python has the model.
+    is_built_in: bool = True
 
     @property
     def name(self) -> str:
@@ -54,7 +56,7 @@ class Workload:
     def contenders(self) -> list[str]:
         """millrace runs in several processes, or from Python, only where that has a target."""
         judged = {target.ours for target in self.targets}
-        judged |= set() if self.tokens else {ONLINE, ONE_F_ONE_B}
+        judged |= {ONLINE, ONE_F_ONE_B} if self.is_built_in else set()
         return [*(name for name in OURS if name in judged), *PEERS]
 
     @property
@@ -82,21 +84,30 @@ _OF_PROCESSES = (
 WORKLOADS = {
     workload.name: workload
     for workload in (
-        Workload("resnet20", 1, (Target(ONLINE, FASTEST_PEER, 3.0),)),
-        Workload("lenet", 16, (Target(ONLINE, FASTEST_PEER, 2.0), _AGAINST_PIPELINING)),
+        Workload("resnet20", 1, (Target(ONLINE, FASTEST_PEER, 5.0),)),
+        Workload("lenet", 16, (Target(ONLINE, FASTEST_PEER, 3.5), _AGAINST_PIPELINING)),
         Workload("resnet20", 32, _OF_PROCESSES),
         Workload(
             "resnet50",
             32,
             (
-                Target(ONLINE, FASTEST_PEER, 1.6),
+                Target(ONLINE, FASTEST_PEER, 3.0),
                 _AGAINST_PIPELINING,
                 *_OF_PROCESSES,
                 Target(PYTHON, ONLINE, 0.9),
             ),
         ),
-        Workload("resnet20", 128, (Target(ONLINE, FASTEST_PEER, 1.3), _AGAINST_PIPELINING)),
-        Workload("distilgpt2", 8, (Target(PYTHON, FASTEST_PEER, 1.3),), tokens=128),
+        Workload("resnet20", 128, (Target(ONLINE, FASTEST_PEER, 1.8), _AGAINST_PIPELINING)),
+        Workload(
+            "mobilenet_v3_small",
+            16,
+            (Target(PYTHON, FASTEST_PEER, 2.0),),
+            resolution=64,
+            is_built_in=False,
+        ),
+        Workload(
+            "distilgpt2", 8, (Target(PYTHON, FASTEST_PEER, 1.5),), tokens=128, is_built_in=False
+        ),
         Workload(
             "resnet50",
             1,

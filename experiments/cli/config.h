@@ -86,6 +86,7 @@ struct Config {
   std::optional<int> online_ramp{};
   bool cuda_graphs = Options().cuda_graphs;
   bool own_kernels = Options().own_kernels;
+  bool compile = Options().compile;
   Link link = Options().link;
   Layout layout = Options().layout;
   std::optional<std::int64_t> memory_limit{};

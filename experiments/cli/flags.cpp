@@ -359,6 +359,8 @@ std::vector<Flag> pipeline_flags() {
        "What each stage's tensors may take, such as 512MiB [its share of its device]"},
       {"--kernels", kAll, choice(&Config::own_kernels, {"own", "libtorch"}, {true, false}),
        "Whose CPU kernels to prefer: {}"},
+      {"--executor", kAll, choice(&Config::compile, {"compiled", "eager"}, {true, false}),
+       "How CPU stages run the layers that allow both: {}"},
       {"--link", kAll,
        choice(&Config::link, {"auto", "nccl", "copy"}, {Link::automatic, Link::nccl, Link::copy}),
        "What connects stages on GPUs: {}"},

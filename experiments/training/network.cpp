@@ -37,7 +37,7 @@ Loss smoothed_cross_entropy(const LossSpec& spec) {
                                                    kNoLabel, spec.label_smoothing);
     return spec.has_ignored_labels ? at::where(target.ne(kNoLabel).any(), mean, 0) : mean;
   };
-  return {loss, cross_entropy.weight()};
+  return {loss, cross_entropy.weight(), /*is_static=*/true};
 }
 
 /// A whole number is the value to predict if there is one output, and otherwise a class.
@@ -63,7 +63,7 @@ Loss loss_for_timing(LossKind kind, std::int64_t classes) {
     const at::Tensor wanted = labels.to(output.scalar_type()).add(0.5).div(classes);
     return at::mse_loss(output, wanted.view(column).expand_as(output));
   };
-  return {loss, count_rows};
+  return {loss, count_rows, /*is_static=*/true};
 }
 
 bool matches(const std::string& glob, const std::string& name) {
@@ -200,7 +200,7 @@ Loss make_loss(const LossSpec& spec, std::int64_t classes) {
     case LossKind::cross_entropy:
       return smoothed_cross_entropy(spec);
     case LossKind::squared_error:
-      return {squared_error, count_rows};
+      return {squared_error, count_rows, /*is_static=*/true};
     default:
       return loss_for_timing(spec.kind, classes);
   }

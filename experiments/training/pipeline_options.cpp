@@ -135,7 +135,8 @@ Options pipeline_options(const Config& config, int layers) {
                   .alone = config.alone,
                   .timeout = rank_options(config).timeout,
                   .keep_outputs = false,
-                  .metric = count_correct};
+                  .metric = count_correct,
+                  .compile = config.compile};
   if (config.alone || rank() == 0) {
     // Shared, since the planner copies the options.
     options.on_planning = [display = std::make_shared<PlanningDisplay>()](

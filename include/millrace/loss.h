@@ -24,10 +24,14 @@ class Loss {
   /// Without `weight`, a micro-batch weighs as much as it has rows. A few extra calls of
   /// the loss then check that the micro-batches add up to the batch, and refuse it if not: padded
   /// and class-weighted losses need their own.
+  ///
+  /// `is_static` makes the promise of `Layer::is_static`. A loss that has it and a weight is
+  /// compiled with the last stage.
   template <class Function>
     requires(!std::same_as<Function, Loss>)
   // NOLINTNEXTLINE(google-explicit-constructor): `.loss = my_function` must work.
-  Loss(Function function, Weight weight = {}) : weight_(std::move(weight)) {
+  Loss(Function function, Weight weight = {}, bool is_static = false)
+      : weight_(std::move(weight)), is_static_(is_static) {
     using at::Tensor;
     if constexpr (std::is_invocable_v<Function&, const Tensor&, const Tensor&>) {
       function_ = [f = std::move(function)](const Value& output, const Value& target) mutable {
@@ -47,6 +51,7 @@ class Loss {
   explicit operator bool() const { return static_cast<bool>(function_); }
   [[nodiscard]] bool needs_target() const { return needs_target_; }
   [[nodiscard]] const Weight& weight() const { return weight_; }
+  [[nodiscard]] bool is_static() const { return is_static_; }
 
   at::Tensor operator()(const Value& output, const Value& target = {}) const {
     return function_(output, target);
@@ -72,6 +77,7 @@ class Loss {
   std::function<at::Tensor(const Value&, const Value&)> function_;
   Weight weight_;
   bool needs_target_ = true;
+  bool is_static_ = false;
 };
 
 /// A Loss::Weight that counts rows. It turns the check off, for a contrastive loss, say.

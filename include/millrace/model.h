@@ -64,7 +64,15 @@ struct Layer {
   /// Throws InvalidArgument for an input that `forward` cannot take. For the first layer, `push`
   /// calls it on each micro-batch, and so refuses the batch without harm to the pipeline.
   std::function<void(const Value& input, bool trains)> check_input{};
+  /// Says that, from one drain to the next, `forward` calls the same operators with the same
+  /// arguments for all inputs of one shape, and does nothing else. Its stage may then be compiled:
+  /// `forward` runs only a few times, also on trial, and the operators are replayed.
+  bool is_static = false;
 };
+
+/// A base for a `torch::nn::Module` that makes the promise of `Layer::is_static` for its own
+/// `forward`. libtorch's own modules need none.
+struct StaticModule {};
 
 namespace detail {
 std::vector<Layer> flatten(const torch::nn::Sequential& net);

@@ -147,6 +147,9 @@ struct Options {
   /// For `Pipeline::push_rows`: gives `count` rows of a batch, from `first` on. Each process calls
   /// it for the rows that its own stages take, on the thread that is in the call or in `follow`.
   std::function<Batch(std::int64_t batch, std::int64_t first, std::int64_t count)> load_rows{};
+  /// With `own_kernels`: let a CPU stage whose layers are all static (`Layer::is_static`) compile
+  /// its passes for each shape. Only the rounding differs. `StageStats` says what ran, and why.
+  bool compile = true;
 };
 
 }  // namespace millrace

@@ -52,6 +52,10 @@ struct StageStats {
   std::string graph_obstacle{};
   /// How often the stage has captured its graphs.
   std::int64_t captures = 0;
+  /// How many forward passes ran compiled, and the reason why others ran eagerly. That is empty if
+  /// none did, and under `Options::cuda_graphs`.
+  std::int64_t compiled_passes = 0;
+  std::string compile_obstacle{};
 };
 
 struct Stats {

@@ -13,7 +13,6 @@
 #include "runtime/kernels/huge_pages.h"
 #include "runtime/kernels/own_kernels.h"
 #include "runtime/model/run.h"
-#include "runtime/stage/updater.h"
 #include "runtime/util/interrupt.h"
 #include "runtime/util/tensors.h"
 
@@ -36,12 +35,12 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
             .model = dry_run.layers,
             .first_layer = layer,
             .memory = dry_run.memory,
-            .channels_last = dry_run.channels_last},
+            .channels_last = dry_run.channels_last,
+            .schedule = dry_run.splits_backward ? &kZeroBubble : &kSequential},
       scratch_(spec_.layers(), spec_.memory, spec_.channels_last, deferred_in(spec_.model)),
       state_(spec_),
-      executor_(spec_, state_, no_versions_) {
+      sums_(state_.size()) {
   state_.place();
-  executor_.attach();
   // Only a real cut separates overlapping views, and there may be none before this layer.
   input.packing.overlapping.clear();
   const Loss& loss = spec_.options.loss;
@@ -50,10 +49,21 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
       .target = target,
       .trains = static_cast<bool>(loss),
       .has_loss = spec_.is_last() && loss && (!loss.needs_target() || !target.tensors.empty())};
+  if (dry_run.compilations == nullptr) {
+    executor_ = std::make_unique<EagerExecutor>(spec_, state_, no_versions_);
+    executor_->attach();
+    return;
+  }
+  auto compiled =
+      std::make_unique<CompiledExecutor>(spec_, state_, no_versions_, sums_,
+                                         dry_run.stream.device(), &dry_run.compilations->at(layer));
+  compiled->attach();
+  compiled->prepare(microbatch_);
+  executor_ = std::move(compiled);
 }
 
 void LayerRun::forward(bool checks_loss) {
-  pass_ = executor_.forward(microbatch_);
+  pass_ = executor_->forward(microbatch_);
   if (microbatch_.has_loss) {
     if (checks_loss) {
       require_no_parameters_in_loss(pass_.loss, unpack(pass_.output), spec_.model);
@@ -63,16 +73,14 @@ void LayerRun::forward(bool checks_loss) {
 }
 
 Tensors LayerRun::backward(const Tensors& seeds) {
-  Tensors gradients;
   activations().backward(seeds, [&](std::span<const int> parameters, Tensors found) {
-    gradients = std::move(found);
-    for (std::size_t i = 0; i < gradients.size(); ++i) {
-      if (gradients[i].defined()) {
-        gradients[i] = conform(std::move(gradients[i]), state_.data()[parameters[i]]);
-      }
-    }
+    sums_.add(parameters, std::move(found), state_.data());
   });
-  return gradients;
+  std::vector<int> indices;
+  for (const NamedTensor& parameter : trainable()) {
+    indices.push_back(state_.index_of(parameter.tensor));
+  }
+  return sums_.remove(indices);
 }
 
 void DryRun::walk(c10::function_ref<void(LayerRun&)> visit) const {

@@ -11,7 +11,7 @@
 #include "runtime/model/deferred.h"
 #include "runtime/model/layers.h"
 #include "runtime/model/losses.h"
-#include "runtime/stage/eager_executor.h"
+#include "runtime/stage/compiled_executor.h"
 
 namespace millrace {
 
@@ -49,6 +49,9 @@ struct DryRun {
   Stream& stream;
   at::Device memory;
   bool channels_last = false;
+  /// Unless this is null, the layers run compiled where a stage's would. It has an entry for each.
+  std::vector<Compilations>* compilations = nullptr;
+  bool splits_backward = false;
 
   /// `visit` gets each layer in turn, and must run it forward.
   void walk(c10::function_ref<void(LayerRun&)> visit) const;
@@ -86,7 +89,8 @@ class LayerRun {
   const ScratchState scratch_;
   ChunkState state_;
   WeightStash no_versions_;
-  EagerExecutor executor_;
+  Gradients sums_;
+  std::unique_ptr<StageExecutor> executor_;
   Microbatch microbatch_;
   ForwardPass pass_;
 };

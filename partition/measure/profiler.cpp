@@ -42,10 +42,14 @@ struct Overheads {
 
 Overheads measure_overheads(const DryRun& dry_run) {
   // Two, so that the first does not end in the loss.
-  const std::vector<Layer> identities(2, {.name = "identity", .forward = std::identity()});
+  const bool is_static = std::ranges::all_of(dry_run.layers, &Layer::is_static);
+  const std::vector<Layer> identities(
+      2, {.name = "identity", .forward = std::identity(), .is_static = is_static});
+  std::vector<Compilations> compilations(identities.size());
   const Packed input{{.places = {0}, .requires_grad = {true}}, {at::ones({1}, dry_run.memory)}};
-  LayerRun nothing({identities, dry_run.sample, dry_run.options, dry_run.stream, dry_run.memory}, 0,
-                   input, {});
+  LayerRun nothing({identities, dry_run.sample, dry_run.options, dry_run.stream, dry_run.memory,
+                    false, &compilations},
+                   0, input, {});
   Overheads least;
   PassTimer timer = timer_for(dry_run);
   for (int run = 0; run < kMostRuns; ++run) {
@@ -64,7 +68,9 @@ void time_update(const DryRun& dry_run, PassTimer& timer, const LayerRun& layer,
   for (const auto& [name, parameter] : layer.trainable()) {
     weights.push_back(parameter.variable_data().clone());
   }
-  Updater updater({.optimizer = for_timing(dry_run.options.optimizer)}, layer.trainable());
+  Updater updater({.optimizer = for_timing(dry_run.options.optimizer),
+                   .own_kernels = dry_run.options.own_kernels},
+                  layer.trainable(), dry_run.stream.device().is_cpu());
   const auto update = [&] { updater.step(weights, gradients, 0); };
   update();  // The first one also makes the optimizer's state.
   cost.update = timer.seconds_for(update);
@@ -72,7 +78,7 @@ void time_update(const DryRun& dry_run, PassTimer& timer, const LayerRun& layer,
   cost.copy = timer.seconds_for([&] { at::_foreach_copy_(copies, weights); });
 }
 
-std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool split_backward) {
+std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer) {
   std::vector<LayerCost> costs;
   timer.restart();
   dry_run.walk([&](LayerRun& layer) {
@@ -90,7 +96,7 @@ std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool
       return;
     }
     cost.backward_input = cost.backward_weights = cost.backward / 2;
-    if (split_backward) {
+    if (dry_run.splits_backward) {
       layer.forward();
       Activations& activations = layer.activations();
       cost.backward_input = timer.seconds_for([&] { activations.backward_input(seeds); });
@@ -103,17 +109,20 @@ std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool
   return costs;
 }
 
-std::vector<LayerCost> least_times(const DryRun& dry_run, const Overheads& overheads,
-                                   bool split_backward, int fewest_runs) {
+std::vector<LayerCost> least_times(DryRun dry_run, const Overheads& overheads, bool split_backward,
+                                   int fewest_runs) {
   using Clock = std::chrono::steady_clock;
+  std::vector<Compilations> compilations(dry_run.layers.size());
+  dry_run.compilations = &compilations;
+  dry_run.splits_backward = split_backward;
   PassTimer timer = timer_for(dry_run);
   const Clock::time_point start = Clock::now();
-  std::vector<LayerCost> least = time_layers(dry_run, timer, split_backward);
+  std::vector<LayerCost> least = time_layers(dry_run, timer);
   // On a GPU, the first run may mostly be cuDNN's autotuning.
   const Clock::time_point deadline =
       (dry_run.stream.device().is_cpu() ? start : Clock::now()) + kTimeForMoreRuns;
   for (int run = 1; run < fewest_runs || (run < kMostRuns && Clock::now() < deadline); ++run) {
-    const std::vector<LayerCost> costs = time_layers(dry_run, timer, split_backward);
+    const std::vector<LayerCost> costs = time_layers(dry_run, timer);
     for (std::size_t i = 0; i < least.size(); ++i) {
       for (double LayerCost::* time : kTimes) {
         least[i].*time = std::min(least[i].*time, costs[i].*time);

@@ -28,6 +28,8 @@ class StageStats:
     replays: int
     graph_obstacle: str
     captures: int
+    compiled_passes: int
+    compile_obstacle: str
 
 
 @dataclass(frozen=True)

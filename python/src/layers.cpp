@@ -111,9 +111,11 @@ void bind_layers(py::module_& module) {
   module.def("weights_fingerprint", &weights_fingerprint);
   module.def("import_graph", &import_graph, WithoutGil());
   module.def("without_last_tensor", [] {
-    return Layer{.forward = [](const Value& input) {
-      return value_of({input.tensors().begin(), input.tensors().end() - 1});
-    }};
+    return Layer{.forward =
+                     [](const Value& input) {
+                       return value_of({input.tensors().begin(), input.tensors().end() - 1});
+                     },
+                 .is_static = true};
   });
   module.def("python_layer", &python_layer);
 }

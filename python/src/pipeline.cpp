@@ -5,6 +5,7 @@
 #include <millrace/error.h>
 #include <millrace/pipeline.h>
 
+#include <algorithm>
 #include <atomic>
 
 #include "python/src/bindings.h"
@@ -151,6 +152,7 @@ void bind_options(py::module_& module) {
       .MILLRACE_FIELD(trace)
       .MILLRACE_FIELD(cuda_graphs)
       .MILLRACE_FIELD(own_kernels)
+      .MILLRACE_FIELD(compile)
       .MILLRACE_FIELD(trace_limit)
       .MILLRACE_FIELD(replicas)
       .MILLRACE_FIELD(auto_replicas)
@@ -169,12 +171,14 @@ void bind_options(py::module_& module) {
            })
       .def("set_loss",
            [](Options& options, std::vector<Layer> layers, Weighing weighing) {
-             options.loss = {on_output_and_target(std::move(layers)), weight_for(weighing)};
+             const bool is_static = std::ranges::all_of(layers, &Layer::is_static);
+             options.loss = {on_output_and_target(std::move(layers)), weight_for(weighing),
+                             is_static};
            })
       .def("take_loss_from_output",
            [](Options& options, std::size_t position, Weighing weighing) {
              options.loss = {[=](const Value& output) { return output.tensors().at(position); },
-                             weight_for(weighing)};
+                             weight_for(weighing), /*is_static=*/true};
            })
       .def("set_loader",
            [](Options& options,
@@ -225,8 +229,9 @@ py::dict dict_of(const Stats& stats) {
   for (const StageStats& stage : stats.stages) {
     stages.append(py::dict("busy_seconds"_a = stage.busy_seconds,
                            "waiting_seconds"_a = stage.waiting_seconds, "replays"_a = stage.replays,
-                           "graph_obstacle"_a = stage.graph_obstacle,
-                           "captures"_a = stage.captures));
+                           "graph_obstacle"_a = stage.graph_obstacle, "captures"_a = stage.captures,
+                           "compiled_passes"_a = stage.compiled_passes,
+                           "compile_obstacle"_a = stage.compile_obstacle));
   }
   return py::dict("pushed"_a = stats.pushed, "completed"_a = stats.completed,
                   "steps"_a = stats.steps, "skipped"_a = stats.skipped, "lr"_a = stats.lr,

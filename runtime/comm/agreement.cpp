@@ -126,6 +126,7 @@ void each_field(Options& options, auto field) {
   field("trace", options.trace);
   field("cuda_graphs", options.cuda_graphs);
   field("own_kernels", options.own_kernels);
+  field("compile", options.compile);
   field("trace_limit", options.trace_limit);
   field("replicas", options.replicas);
   field("auto_replicas", options.auto_replicas);

@@ -15,8 +15,8 @@ namespace millrace {
 // same version, so the format may change freely.
 
 inline auto fields_of(StageStats& stage) {
-  auto& [busy, waiting, replays, obstacle, captures] = stage;
-  return std::tie(busy, waiting, replays, obstacle, captures);
+  auto& [busy, waiting, replays, obstacle, captures, compiled, compile_obstacle] = stage;
+  return std::tie(busy, waiting, replays, obstacle, captures, compiled, compile_obstacle);
 }
 
 inline auto fields_of(Stats& stats) {

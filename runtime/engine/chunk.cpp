@@ -10,6 +10,7 @@
 
 #include "runtime/model/autograd.h"
 #include "runtime/model/run.h"
+#include "runtime/stage/compiled_executor.h"
 #include "runtime/stage/graph_executor.h"
 
 namespace millrace {
@@ -22,12 +23,13 @@ Chunk::Chunk(const PipelineSpec& pipeline, const ChunkId& id, at::Device memory,
       stream_(stream),
       gatherer_(gatherer),
       state_(spec_),
-      optimizer_(spec_, state_),
+      optimizer_(spec_, state_, stream.device()),
       has_replica_here_(pipeline.placement.workers_here(spec_.stage()).size() > 1) {
   if (spec_.options.cuda_graphs) {
     executor_ = std::make_unique<GraphExecutor>(spec_, state_, optimizer_, stream);
   } else {
-    executor_ = std::make_unique<EagerExecutor>(spec_, state_, optimizer_.stash());
+    executor_ = std::make_unique<CompiledExecutor>(spec_, state_, optimizer_.stash(),
+                                                   optimizer_.sums(), stream.device());
   }
 }
 

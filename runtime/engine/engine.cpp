@@ -593,7 +593,7 @@ void Engine::require_fits(const Snapshot& snapshot, const TensorMap& weights,
     throw InvalidArgument(fmt::format("its optimizer is {}, but the pipeline's is {}",
                                       snapshot.optimizer, name_of(options.optimizer)));
   }
-  const Updater any(options, {});
+  const Updater any(options, {}, /*on_cpu=*/false);
   for (const Layer& layer : options.loss ? spec_.layers : std::vector<Layer>()) {
     any.check_state(optimizer_state, layer.parameters);
   }

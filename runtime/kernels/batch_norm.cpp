@@ -1,171 +1,149 @@
-// Batch norm reads its images twice in each direction: once for sums, and once to map each pixel.
+#include "runtime/kernels/batch_norm.h"
 
 #include <cmath>
-#include <vector>
 
-#include "runtime/kernels/avx2.h"
-#include "runtime/kernels/moments.h"
-#include "runtime/kernels/operators.h"
 #include "runtime/kernels/parallel.h"
 
 namespace millrace::kernels {
 namespace {
 
-/// For each channel, (x - origin) slope + offset, plus gain times a gradient if there is one.
-/// Folding the origin into the offset would lose the digits of values far from zero.
-struct ChannelMap {
-  explicit ChannelMap(Index channels)
-      : origin(channels), slope(channels), offset(channels), gain(channels) {}
-
-  std::vector<float> origin;
-  std::vector<float> slope;
-  std::vector<float> offset;
-  std::vector<float> gain;
-};
-
-MILLRACE_AVX2 void map_pixels(const ChannelMap& map, Range pixels, const float* x,
-                              const float* gradient, float* result) {
-  const Index channels = std::ssize(map.origin);
-  const float* const origin = map.origin.data();
-  const float* const slope = map.slope.data();
-  const float* const offset = map.offset.data();
-  const float* const gain = map.gain.data();
-  for (Index pixel = pixels.begin; pixel < pixels.end; ++pixel) {
-    for (Index c = 0; c < channels; c += kLanes) {
-      const Index at = (pixel * channels) + c;
-      const Index count = channels - c;
-      __m256 y = _mm256_fmadd_ps(load(x + at, count) - load(origin + c, count),
-                                 load(slope + c, count), load(offset + c, count));
-      if (gradient != nullptr) {
-        y = _mm256_fmadd_ps(load(gradient + at, count), load(gain + c, count), y);
-      }
-      store(result + at, y, count);
-    }
-  }
+/// Gives each thread some pixels, and the offset of the first.
+template <class Work>
+void share_pixels(Pixels pixels, Index threads, Index thread, const Work& work) {
+  const Range own = Range{0, pixels.count}.part(thread, threads);
+  work(Pixels{own.size(), pixels.channels}, own.begin * pixels.channels);
 }
 
-Pixels pixels_of(const at::Tensor& images) {
-  return {images.numel() / images.size(1), images.size(1)};
+Index threads_over(Pixels pixels) { return threads_for(pixels.count * pixels.channels / 4); }
+
+template <class Work>
+void map_pixels(Pixels pixels, const Work& work) {
+  const Index threads = threads_over(pixels);
+  in_parallel(threads, [&](Index thread) { share_pixels(pixels, threads, thread, work); });
 }
 
-at::Tensor mapped(const ChannelMap& map, const at::Tensor& input, const float* gradient) {
-  at::Tensor result = new_images(
-      input.sizes(), input.is_contiguous() ? at::MemoryFormat::Contiguous : kChannelsLast);
-  const Range pixels{0, pixels_of(input).count};
-  const Index threads = threads_for(input.numel() / 2);
-  float* const to = result.mutable_data_ptr<float>();
-  in_parallel(threads, [&](Index thread) {
-    map_pixels(map, pixels.part(thread, threads), floats(input), gradient, to);
+/// The result lasts until the next call.
+template <class Work>
+ChannelSums sum_over_pixels(Pixels pixels, const Work& work) {
+  thread_local Scratch<double> scratch;
+  const Index room = divide_up(pixels.channels, kPanelWidth) * kPanelWidth;
+  const std::span total(scratch.reserve(2 * room), 2 * room);
+  const Index threads = threads_over(pixels);
+  sum_in_parallel(threads, total, [&](Index thread, double* sums) {
+    std::fill_n(sums, 2 * room, 0);
+    share_pixels(pixels, threads, thread,
+                 [&](Pixels own, Index at) { work(own, at, ChannelSums{sums, sums + room}); });
   });
-  return result;
+  return {total.data(), total.data() + room};
 }
 
-template <class... Vectors>
-bool can_normalize(const at::Tensor& input, const Vectors&... vectors) {
-  return is_plain(input, 4) && input.size(1) > 1 && input.is_contiguous(kChannelsLast) &&
-         (is_absent_or_vector(vectors, input.size(1)) && ...);
+template <class Float>
+Float* advanced(Float* pointer, Index offset) {
+  return pointer != nullptr ? pointer + offset : nullptr;
 }
 
-float element(const float* vector, Index index, float otherwise) {
-  return vector != nullptr ? vector[index] : otherwise;
-}
-
-void move_towards(const OptionalTensor& running, const std::vector<double>& batch, double scale,
-                  double momentum) {
-  if (is_given(running)) {
-    float* const values = running->mutable_data_ptr<float>();
-    for (std::size_t c = 0; c < batch.size(); ++c) {
-      values[c] = static_cast<float>((momentum * scale * batch[c]) + ((1 - momentum) * values[c]));
-    }
+void put(const Output& output, Index count, const double* values, double scale = 1) {
+  for (Index i = 0; output.data != nullptr && i < count; ++i) {
+    output.data[i] =
+        static_cast<float>(values[i] * scale) + (output.accumulate ? output.data[i] : 0);
   }
 }
 
-struct Statistics {
-  std::vector<double> mean;
-  std::vector<double> variance;
-};
-
-Statistics statistics_of(const at::Tensor& input) {
-  const Pixels pixels = pixels_of(input);
-  const float* const x = floats(input);
-  auto [mean, variance] = moments(pixels, x, /*a_origin=*/x, x, /*b_origin=*/x);
-  const double share = 1 / static_cast<double>(pixels.count);
-  for (Index c = 0; c < pixels.channels; ++c) {
-    const double shift = mean[c] * share;
-    mean[c] = x[c] + shift;
-    variance[c] = (variance[c] * share) - (shift * shift);
-  }
-  return {std::move(mean), std::move(variance)};
+/// It lasts until the next call.
+Normalization normalization_of(const BatchNorm& norm) {
+  thread_local Scratch<> for_slope;
+  thread_local Scratch<> for_shift;
+  const Index channels = norm.pixels.channels;
+  float* const slope = for_slope.reserve(channels);
+  const Operand inverse{norm.inverse_deviation, 0, false};
+  microkernels().map({norm.weight != nullptr ? Function::multiply : Function::copy}, 1, channels,
+                     inverse, norm.weight != nullptr ? Operand{norm.weight, 0, false} : inverse,
+                     slope, 0);
+  return {norm.mean, slope, norm.bias != nullptr ? norm.bias : for_shift.zeros(channels),
+          norm.activation};
 }
 
-Statistics statistics_in(const at::Tensor& mean, const at::Tensor& variance) {
-  return {{floats(mean), floats(mean) + mean.numel()},
-          {floats(variance), floats(variance) + variance.numel()}};
+void move_towards(float* running, Index channel, double batch, double momentum) {
+  if (running != nullptr) {
+    running[channel] = static_cast<float>((momentum * batch) + ((1 - momentum) * running[channel]));
+  }
 }
 
 }  // namespace
 
-std::optional<ThreeTensors> native_batch_norm(const at::Tensor& input, const OptionalTensor& weight,
-                                              const OptionalTensor& bias,
-                                              const OptionalTensor& running_mean,
-                                              const OptionalTensor& running_variance, bool training,
-                                              double momentum, double epsilon) {
-  if (!can_normalize(input, weight, bias, running_mean, running_variance) ||
-      is_given(running_mean) != is_given(running_variance) || !(epsilon > 0) ||
-      (training ? pixels_of(input).count == 1 : !is_given(running_mean))) {
-    return std::nullopt;
+void take_statistics(Pixels pixels, const float* x, double epsilon,
+                     const RunningStatistics& running, float* mean, float* inverse_deviation) {
+  const ChannelSums sums = sum_over_pixels(pixels, [&](Pixels own, Index at, ChannelSums into) {
+    microkernels().sum_moments(own, x + at, /*origin=*/x, into);
+  });
+  const auto count = static_cast<double>(pixels.count);
+  const double share = 1 / count;
+  const double unbiased = count / (count - 1);
+  for (Index c = 0; c < pixels.channels; ++c) {
+    const double shift = sums.first[c] * share;
+    const double variance = (sums.second[c] * share) - (shift * shift);
+    mean[c] = static_cast<float>(x[c] + shift);
+    inverse_deviation[c] = static_cast<float>(1 / std::sqrt(variance + epsilon));
+    move_towards(running.mean, c, x[c] + shift, running.momentum);
+    move_towards(running.variance, c, variance * unbiased, running.momentum);
   }
-  const auto [count, channels] = pixels_of(input);
-  const auto [mean, variance] =
-      training ? statistics_of(input) : statistics_in(*running_mean, *running_variance);
-  const float* const weights = floats_if_given(weight);
-  const float* const biases = floats_if_given(bias);
-  std::vector<double> inverse_deviation(channels);
-  ChannelMap map(channels);
-  for (Index c = 0; c < channels; ++c) {
-    inverse_deviation[c] = 1 / std::sqrt(variance[c] + epsilon);
-    map.origin[c] = static_cast<float>(mean[c]);
-    map.slope[c] = static_cast<float>(inverse_deviation[c] * element(weights, c, 1));
-    map.offset[c] = element(biases, c, 0);
-  }
-  const at::Tensor output = mapped(map, input, nullptr);
-  if (!training) {
-    return ThreeTensors{output, vector_of({}), vector_of({})};
-  }
-  const double unbiased = static_cast<double>(count) / static_cast<double>(count - 1);
-  move_towards(running_mean, mean, 1, momentum);
-  move_towards(running_variance, variance, unbiased, momentum);
-  return ThreeTensors{output, vector_of(mean), vector_of(inverse_deviation)};
 }
 
-std::optional<ThreeTensors> native_batch_norm_backward(
-    const at::Tensor& output_gradient, const at::Tensor& input, const OptionalTensor& weight,
-    const OptionalTensor& /*running_mean*/, const OptionalTensor& /*running_variance*/,
-    const OptionalTensor& mean, const OptionalTensor& inverse_deviation, bool training,
-    double /*epsilon*/, std::array<bool, 3> wanted) {
-  if (!training || !is_given(mean) || !is_given(inverse_deviation) ||
-      !can_normalize(input, weight, mean, inverse_deviation) || !is_plain(output_gradient, 4) ||
-      output_gradient.sizes() != input.sizes()) {
-    return std::nullopt;
+void invert_deviations(Index channels, const float* variance, double epsilon,
+                       float* inverse_deviation) {
+  for (Index c = 0; c < channels; ++c) {
+    inverse_deviation[c] = static_cast<float>(1 / std::sqrt(variance[c] + epsilon));
   }
-  const Pixels pixels = pixels_of(input);
-  const at::Tensor gradient = output_gradient.contiguous(kChannelsLast);
-  const float* const means = floats(*mean);
-  const float* const inverses = floats(*inverse_deviation);
-  const float* const weights = floats_if_given(weight);
-  auto [of_bias, of_weight] = moments(pixels, floats(gradient), nullptr, floats(input), means);
-  const double share = 1 / static_cast<double>(pixels.count);
-  ChannelMap map(pixels.channels);
-  for (Index c = 0; c < pixels.channels; ++c) {
-    of_weight[c] *= inverses[c];
-    map.origin[c] = means[c];
-    map.gain[c] = inverses[c] * element(weights, c, 1);
-    map.slope[c] = static_cast<float>(-of_weight[c] * share * inverses[c] * map.gain[c]);
-    map.offset[c] = static_cast<float>(-of_bias[c] * share * map.gain[c]);
+}
+
+void normalize(const BatchNorm& norm, const float* residual, float* y) {
+  const Normalization normalization = normalization_of(norm);
+  map_pixels(norm.pixels, [&](Pixels own, Index at) {
+    microkernels().normalize(own, normalization, norm.x + at, advanced(residual, at), y + at);
+  });
+}
+
+void normalize_backward(const BatchNorm& norm, const float* gradient, const float* activated,
+                        const BatchNormGradients& results) {
+  Normalization normalization = normalization_of(norm);
+  const auto [of_bias, of_weight] =
+      sum_over_pixels(norm.pixels, [&](Pixels own, Index at, ChannelSums into) {
+        microkernels().sum_gradient_moments(
+            own, {normalization, norm.x + at, gradient + at, advanced(activated, at)}, into,
+            advanced(results.of_residual, at));
+      });
+
+  thread_local Scratch<> scratch;
+  const Index channels = norm.pixels.channels;
+  float* const gain = scratch.reserve(2 * channels);
+  float* const offset = gain + channels;
+  const double share = 1 / static_cast<double>(norm.pixels.count);
+  for (Index c = 0; c < channels; ++c) {
+    const double inverse = norm.inverse_deviation[c];
+    of_weight[c] *= inverse;
+    gain[c] = static_cast<float>(-of_weight[c] * share * inverse * normalization.slope[c]);
+    offset[c] = static_cast<float>(-of_bias[c] * share * normalization.slope[c]);
   }
-  return ThreeTensors{wanted[0] ? mapped(map, input, floats(gradient)) : at::Tensor(),
-                      wanted[1] ? vector_of(of_weight) : at::Tensor(),
-                      wanted[2] ? vector_of(of_bias) : at::Tensor()};
+  put(results.of_weight, channels, of_weight);
+  put(results.of_bias, channels, of_bias);
+  if (results.of_input == nullptr) {
+    return;
+  }
+  if (results.of_residual != nullptr) {
+    gradient = results.of_residual;
+    normalization.activation = Activation::none;
+  }
+  map_pixels(norm.pixels, [&](Pixels own, Index at) {
+    microkernels().normalize_backward(own, {normalization, norm.x + at, gradient + at, nullptr},
+                                      gain, offset, results.of_input + at);
+  });
+}
+
+void sum_pixels(Pixels pixels, const float* x, double scale, const Output& sums) {
+  const ChannelSums totals = sum_over_pixels(pixels, [&](Pixels own, Index at, ChannelSums into) {
+    microkernels().sum_pixels(own, x + at, into.first);
+  });
+  put(sums, pixels.channels, totals.first, scale);
 }
 
 }  // namespace millrace::kernels

@@ -48,12 +48,19 @@ struct Geometry {
   Index filters;
   Axis y;
   Axis x;
+  /// Each filter then sees only the channel of its number, and the weight is [filters, y, x].
+  bool is_depthwise = false;
 
-  [[nodiscard]] Index filter_size() const { return y.taps * x.taps * channels; }
+  [[nodiscard]] Index taps() const { return y.taps * x.taps; }
+  [[nodiscard]] Index filter_size() const { return taps() * (is_depthwise ? 1 : channels); }
   [[nodiscard]] Index output_pixels() const { return images * y.output() * x.output(); }
   /// Of one pass, padding included.
   [[nodiscard]] Index multiplications() const { return output_pixels() * filters * filter_size(); }
-  [[nodiscard]] Index cycles() const { return multiplications() / 16; }
+  [[nodiscard]] Index cycles() const { return multiplications() / (is_depthwise ? 4 : 16); }
 };
+
+/// The three passes of a convolution. The first two take a source (the input, or the output's
+/// gradient) and the weight. The third takes the output's gradient and the input.
+enum class Pass : std::uint8_t { output, input_gradient, weight_gradient };
 
 }  // namespace millrace::kernels

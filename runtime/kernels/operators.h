@@ -3,16 +3,18 @@
 // Each function takes the arguments of libtorch's operator of that name. It returns nothing, and
 // has changed nothing, if the call is one to leave to libtorch; every invalid call is.
 
-#include <array>
-#include <tuple>
+#include <ATen/core/Tensor.h>
 
-#include "runtime/kernels/tensors.h"
+#include <array>
+#include <optional>
+#include <tuple>
 
 namespace millrace::kernels {
 
 /// Set by `OwnKernels`.
 inline thread_local bool even_if_slower = false;
 
+using OptionalTensor = std::optional<at::Tensor>;
 using TwoTensors = std::tuple<at::Tensor, at::Tensor>;
 using ThreeTensors = std::tuple<at::Tensor, at::Tensor, at::Tensor>;
 

@@ -1,6 +1,6 @@
 #include "runtime/kernels/own_kernels.h"
 
-#include <ATen/Version.h>
+#include <ATen/core/boxing/impl/boxing.h>
 #include <ATen/core/dispatch/Dispatcher.h>
 #include <ATen/ops/convolution_backward_ops.h>
 #include <ATen/ops/convolution_ops.h>
@@ -8,10 +8,12 @@
 #include <ATen/ops/native_batch_norm_backward_ops.h>
 #include <ATen/ops/native_batch_norm_ops.h>
 #include <ATen/ops/threshold_backward_ops.h>
+#include <c10/util/ScopeExit.h>
 #include <torch/library.h>
 
 #include <utility>
 
+#include "runtime/kernels/microkernels.h"
 #include "runtime/kernels/operators.h"
 
 namespace millrace {
@@ -19,8 +21,20 @@ namespace {
 
 // Reserved for code outside libtorch. It comes after autograd and autocast, and is no back-end key.
 constexpr c10::DispatchKey kKernelsKey = c10::DispatchKey::Fake;
+constexpr c10::DispatchKeySet kBelowKernels(c10::DispatchKeySet::FULL_AFTER, kKernelsKey);
 
 thread_local std::int64_t calls_taken = 0;
+thread_local OperatorObserver* observer = nullptr;
+
+void observe_or_pass_on(const c10::OperatorHandle& op, c10::DispatchKeySet keys,
+                        torch::jit::Stack* stack) {
+  if (OperatorObserver* const active = std::exchange(observer, nullptr)) {
+    const auto restore = c10::make_scope_exit([active] { observer = active; });
+    active->observe(op, *stack, [&] { op.redispatchBoxed(keys, stack); });
+  } else {
+    op.redispatchBoxed(keys & kBelowKernels, stack);
+  }
+}
 
 /// Offers each call of `Operator` to `Kernel`, and passes on those that it declines.
 template <class Operator, auto Kernel, class Schema = typename Operator::schema>
@@ -29,13 +43,18 @@ struct Offer;
 template <class Operator, auto Kernel, class Result, class... Arguments>
 struct Offer<Operator, Kernel, Result(Arguments...)> {
   static Result call(c10::DispatchKeySet keys, Arguments... arguments) {
+    if (observer != nullptr) {
+      static const c10::OperatorHandle op =
+          c10::Dispatcher::singleton().findSchemaOrThrow(Operator::name, Operator::overload_name);
+      return c10::impl::BoxedKernelWrapper<Result(Arguments...)>::call(
+          c10::BoxedKernel::makeFromFunction<&observe_or_pass_on>(), op, keys,
+          std::forward<Arguments>(arguments)...);
+    }
     if (std::optional<Result> result = Kernel(arguments...)) {
       ++calls_taken;
       return *std::move(result);
     }
-    return Operator::redispatch(
-        keys & c10::DispatchKeySet(c10::DispatchKeySet::FULL_AFTER, kKernelsKey),
-        std::forward<Arguments>(arguments)...);
+    return Operator::redispatch(keys & kBelowKernels, std::forward<Arguments>(arguments)...);
   }
 };
 
@@ -46,8 +65,6 @@ void offer(torch::Library& library) {
 
 }  // namespace
 
-#ifdef MILLRACE_WITH_AVX2
-
 // A key takes one fallback, and newer versions of libtorch give this key their own.
 static const bool key_is_free =
     !c10::Dispatcher::singleton().hasBackendFallbackForDispatchKey(kKernelsKey);
@@ -55,7 +72,7 @@ static const bool key_is_free =
 // At load time: the dispatcher's tables must not change while other threads use them.
 TORCH_LIBRARY_IMPL(_, Fake, library) {
   if (key_is_free) {
-    library.fallback(torch::CppFunction::makeFallthrough());
+    library.fallback(torch::CppFunction::makeFromBoxedFunction<&observe_or_pass_on>());
   }
 }
 TORCH_LIBRARY_IMPL(aten, Fake, library) {
@@ -71,17 +88,7 @@ TORCH_LIBRARY_IMPL(aten, Fake, library) {
   offer<ops::threshold_backward, kernels::threshold_backward>(library);
 }
 
-bool OwnKernels::available() {
-  // libtorch's AVX2 includes FMA, and its answer heeds ATEN_CPU_CAPABILITY.
-  static const bool has_avx2 = at::get_cpu_capability().starts_with("AVX");
-  return has_avx2 && key_is_free;
-}
-
-#else
-
-bool OwnKernels::available() { return false; }
-
-#endif
+bool OwnKernels::available() { return kernels::has_microkernels() && key_is_free; }
 
 OwnKernels::OwnKernels(bool enabled, bool even_if_slower)
     : intercept_(enabled && available() ? c10::DispatchKeySet(kKernelsKey) : c10::DispatchKeySet()),
@@ -90,5 +97,12 @@ OwnKernels::OwnKernels(bool enabled, bool even_if_slower)
 OwnKernels::~OwnKernels() { kernels::even_if_slower = outer_even_if_slower_; }
 
 std::int64_t OwnKernels::calls() { return calls_taken; }
+
+void OperatorObserver::watch(c10::function_ref<void()> work) {
+  const OwnKernels kernels(/*enabled=*/true, kernels::even_if_slower);
+  const auto restore =
+      c10::make_scope_exit([outer = std::exchange(observer, this)] { observer = outer; });
+  work();
+}
 
 }  // namespace millrace

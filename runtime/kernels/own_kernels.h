@@ -1,8 +1,14 @@
 #pragma once
 
+#include <ATen/core/stack.h>
 #include <c10/core/impl/LocalDispatchKeySet.h>
+#include <c10/util/FunctionRef.h>
 
 #include <cstdint>
+
+namespace c10 {
+class OperatorHandle;
+}
 
 namespace millrace {
 
@@ -26,6 +32,21 @@ class OwnKernels {
  private:
   c10::impl::IncludeDispatchKeyGuard intercept_;
   bool outer_even_if_slower_;
+};
+
+/// Sees operators where OwnKernels does: below autograd and autocast, and after composite ones have
+/// been taken apart. It needs `OwnKernels::available()`.
+class OperatorObserver {
+ public:
+  virtual ~OperatorObserver() = default;
+
+  /// Calls `work`, and `observe` for each operator that this thread runs meanwhile.
+  void watch(c10::function_ref<void()> work);
+
+  /// `run` replaces the arguments at the end of the stack with the results. What it calls in turn
+  /// is not observed.
+  virtual void observe(const c10::OperatorHandle& op, torch::jit::Stack& stack,
+                       c10::function_ref<void()> run) = 0;
 };
 
 }  // namespace millrace

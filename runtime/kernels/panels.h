@@ -1,24 +1,39 @@
 #pragma once
 
-#include "runtime/kernels/product.h"
+#include "runtime/kernels/microkernels.h"
 #include "runtime/kernels/scratch.h"
 
 namespace millrace::kernels {
 
-/// So many floats of a matrix stay in a core's second-level cache, beside what streams past them.
-inline constexpr Index kCachedFloats = 40 * 1024;
-
-/// A copy of part of a matrix, in the order in which `multiply` reads it: panel by panel, and row
+/// A copy of part of a matrix, in the order in which a product reads its B: panel by panel, and row
 /// by row in each.
 class Panels {
  public:
   /// Forgets the contents, and keeps the memory.
-  void reshape(Index rows, Index columns);
+  void reshape(Index rows, Index columns) {
+    panel_step_ = skewed(rows * kPanelWidth);
+    columns_ = columns;
+    data_ = scratch_.reserve(panel_step_ * divide_up(columns, kPanelWidth));
+  }
 
   /// Fills `rows` from a matrix whose rows begin `stride` apart.
-  void copy(Range rows, const float* from, Index stride);
+  void copy(Range rows, const float* from, Index stride) {
+    microkernels().copy_to_panels(from, stride, rows.size(), columns_, at(rows.begin, 0),
+                                  panel_step_);
+  }
+
   /// Fills `rows` from a matrix whose columns begin `stride` apart.
-  void copy_transposed(Range rows, const float* from, Index stride);
+  void copy_transposed(Range rows, const float* from, Index stride) {
+    for (Index column = 0; column < columns_; column += kPanelWidth) {
+      const Index count = std::min(kPanelWidth, columns_ - column);
+      if (count < kPanelWidth) {
+        // Stale numbers could be subnormal, which is slow.
+        std::fill_n(at(rows.begin, column), rows.size() * kPanelWidth, 0);
+      }
+      microkernels().transpose(from + (column * stride), stride, count, rows.size(),
+                               at(rows.begin, column), kPanelWidth);
+    }
+  }
 
   [[nodiscard]] float* at(Index row, Index column) const {
     return data_ + (column / kPanelWidth * panel_step_) + (row * kPanelWidth) +
@@ -30,7 +45,7 @@ class Panels {
   }
 
  private:
-  Scratch scratch_;
+  Scratch<> scratch_;
   float* data_ = nullptr;
   Index panel_step_ = 0;
   Index columns_ = 0;

@@ -1,6 +1,6 @@
 #pragma once
 
-#include <c10/util/SmallVector.h>
+// The matrix product C = A B, to which linear layers and all passes of a convolution reduce.
 
 #include <span>
 
@@ -8,9 +8,11 @@
 
 namespace millrace::kernels {
 
-/// A tile of sums that fills 12 of AVX2's 16 registers, and leaves the rest to the factors.
-inline constexpr Index kTileRows = 6;
+/// B comes in panels of this many adjacent columns: one cache line.
 inline constexpr Index kPanelWidth = 16;
+
+/// So many rows make whole tiles of sums at every vector width.
+inline constexpr Index kWholeTiles = 24;
 
 /// Consecutive terms of a sum, and the offsets in A and B of the first one's factors.
 struct Run {
@@ -19,10 +21,8 @@ struct Run {
   Index terms;
 };
 
-using Runs = c10::SmallVector<Run, 64>;
-
-/// Adds a run, or lengthens the last one if this continues it.
-inline void append(Runs& runs, const Run& run, Index a_step, Index b_step) {
+/// Adds a run to a list, or lengthens the last one if this continues it.
+void append(auto& runs, const Run& run, Index a_step, Index b_step) {
   if (!runs.empty() && runs.back().a + (runs.back().terms * a_step) == run.a &&
       runs.back().b + (runs.back().terms * b_step) == run.b) {
     runs.back().terms += run.terms;
@@ -31,23 +31,57 @@ inline void append(Runs& runs, const Run& run, Index a_step, Index b_step) {
   }
 }
 
-/// The matrix product C = A B, to which all passes of a convolution reduce, less the rows of A and
-/// C. Rows may lie anywhere and a sum may have gaps, so images are read in place and padding is
-/// skipped.
+/// What happens to the finished sums of a product or a convolution, in this order.
+struct Epilogue {
+  /// A number for each column, or null.
+  const float* bias = nullptr;
+  /// Laid out as the result, or null.
+  const float* addend = nullptr;
+  bool relu = false;
+
+  [[nodiscard]] Epilogue from_column(Index column) const {
+    return {bias != nullptr ? bias + column : nullptr, addend, relu};
+  }
+};
+
+/// Where a kernel's result goes.
+struct Output {
+  float* data = nullptr;
+  /// Whether to add to what is there, before the epilogue.
+  bool accumulate = false;
+  Epilogue epilogue{};
+};
+
+/// Memory that a product brings into the cache, a few lines at a time, for the work that follows.
+/// Reading weights or images mostly waits and multiplying only computes, so the two overlap.
+struct Prefetch {
+  /// What is left to fetch. The product shortens both the list and its first entry.
+  std::span<std::span<const float>> pieces{};
+  Index lines_at_once = 0;
+
+  /// A tile fetches once in this many terms.
+  static constexpr Index kTerms = 32;
+};
+
+/// All of a product but the rows of A and C. Rows may lie anywhere and a sum may have gaps, so
+/// images are read in place and padding is skipped.
 struct Product {
-  /// B is made of panels of adjacent columns. It is read in whole vectors, past its last column.
+  /// It is read in whole panels, past its last column.
   const float* b = nullptr;
   Index columns = 0;
   Index panel_step = kPanelWidth;
 
-  std::span<const Run> runs;
+  std::span<const Run> runs{};
   /// From one term's factor to the next one's.
   Index a_step = 1;
   Index b_step = kPanelWidth;
 
-  /// Whether to add to C. If not, `bias` is added to each row, unless it is null.
+  /// Whether to add to C, before the epilogue.
   bool accumulate = false;
-  const float* bias = nullptr;
+  Epilogue epilogue{};
+  /// The place in C to which the start of the addend belongs.
+  const float* c_origin = nullptr;
+  Prefetch* prefetch = nullptr;
 };
 
 /// A row of A, and the row of C that it makes.
@@ -56,19 +90,13 @@ struct Row {
   float* c;
 };
 
-struct EvenlySpacedRows {
-  Row first;
-  Index a_spacing;
-  Index c_spacing;
-  Index count;
-
-  Row operator[](Index row) const {
-    return {first.a + (row * a_spacing), first.c + (row * c_spacing)};
-  }
-  [[nodiscard]] Index size() const { return count; }
+/// Rows in a list or, if that is null, evenly spaced ones.
+struct Rows {
+  Index count = 0;
+  const Row* list = nullptr;
+  Row first{};
+  Index a_spacing = 0;
+  Index c_spacing = 0;
 };
-
-void multiply(const Product& product, std::span<const Row> rows);
-void multiply(const Product& product, EvenlySpacedRows rows);
 
 }  // namespace millrace::kernels

@@ -1,147 +1,204 @@
-// Winograd's algorithm needs 16 multiplications for a patch and a pair of channels, where the
-// direct one needs 36. Between the transforms, each of the 16 points is a matrix product of its
-// own.
+#include "runtime/kernels/winograd.h"
 
 #include "runtime/kernels/panels.h"
 #include "runtime/kernels/parallel.h"
-#include "runtime/kernels/passes.h"
-#include "runtime/kernels/winograd_patches.h"
+#include "runtime/kernels/prefetch_list.h"
 
-namespace millrace::kernels::winograd {
+namespace millrace::kernels {
 namespace {
 
 constexpr Index kTaps = 9;
-/// So few that their points stay in the cache from one step to the next.
-constexpr Index kPatchesAtOnce = 48;
 
-thread_local Scratch for_inputs;
-thread_local Scratch for_outputs;
+thread_local Scratch<> for_inputs;
+thread_local Scratch<> for_outputs;
+/// The transformed weight, or the sums of its gradient.
+thread_local Panels for_weight;
 
-Index threads_of(const Geometry& g) { return threads_for(g.cycles() / 2); }
+Winograd::Points points_in(Scratch<>& scratch, Index points, Index rows, Index columns) {
+  const Index step = skewed(rows * columns);
+  return {scratch.reserve(points * step), step};
+}
 
 /// How far apart the rows of two taps or points begin. The spare row does what `skewed` does.
 Index rows_each(const Geometry& g) { return g.channels + 1; }
 
-/// The result has a row for each point and channel, and a column for each filter. `copy_tap` fills
-/// rows of a single panel with the weights of one tap, from a given filter on.
-template <class CopyTap>
-const Panels& transformed_weight(const Geometry& g, const CopyTap& copy_tap) {
-  thread_local Panels taps;
-  thread_local Panels points;
-  taps.reshape(kTaps * rows_each(g), kPanelWidth);
-  points.reshape(kPoints * rows_each(g), g.filters);
-  const Index step = rows_each(g) * kPanelWidth;
-  for (Index filter = 0; filter < g.filters; filter += kPanelWidth) {
-    for (Index tap = 0; tap < kTaps; ++tap) {
-      copy_tap(taps, Range{tap * rows_each(g), (tap * rows_each(g)) + g.channels}, tap, filter);
-    }
-    transform<3, 4, from_weight>(Square<float>{taps.at(0, 0), 3 * step, step},
-                                 {points.at(0, filter), 4 * step, step}, g.channels * kPanelWidth);
-  }
-  return points;
+Geometry reversed(const Geometry& g) {
+  const auto back = [](const Axis& axis) { return Axis{axis.output(), 3, 1, 2 - axis.padding}; };
+  return {g.images, g.filters, g.channels, back(g.y), back(g.x)};
 }
 
-void convolve_patches(const Geometry& g, Range patches, const float* input, const Panels& weight,
-                      const float* bias, float* output) {
-  // The one point that `to_image` adds to all four pixels.
-  constexpr Index kPointForBias = 5;
-  const Points inputs(for_inputs, patches.size(), g.channels);
-  const Points outputs(for_outputs, patches.size(), g.filters);
-  const Lookahead lookahead(g, patches, input, output);
-  transform_input(g, patches, input, inputs);
-  for (Index point = 0; point < kPoints; ++point) {
-    const Run run{.a = 0, .b = point * rows_each(g) * kPanelWidth, .terms = g.channels};
-    Product product = weight.as_factor();
-    product.runs = {&run, 1};
-    product.bias = point == kPointForBias ? bias : nullptr;
-    multiply(
-        product,
-        {{inputs.matrix(point), outputs.matrix(point)}, g.channels, g.filters, patches.size()});
-    lookahead.fetch_share_of(point);
-  }
-  restore_output(g, patches, outputs, output);
-}
-
-void convolve(const Geometry& g, const float* input, const Panels& weight, const float* bias,
-              float* output) {
-  const Index threads = threads_of(g);
-  in_parallel(threads, [&](Index thread) {
-    for_each_block(Range{0, patches_of(g)}.part(thread, threads), kPatchesAtOnce, kTileRows,
-                   [&](Range some) { convolve_patches(g, some, input, weight, bias, output); });
-  });
-}
-
-void sum_over_patches(const Geometry& g, Range patches, const float* output_gradient,
-                      const float* input, float* weight_gradient) {
-  thread_local Scratch for_sums;
-  const Points sums(for_sums, g.filters, g.channels);
-  for_each_block(patches, kPatchesAtOnce, 1, [&](Range some) {
-    const Points inputs(for_inputs, some.size(), g.channels);
-    const Points gradients(for_outputs, some.size(), g.filters);
-    const Lookahead lookahead(g, some, input, output_gradient);
-    transform_input(g, some, input, inputs);
-    transform_gradient(g, some, output_gradient, gradients);
-    const Run run{.a = 0, .b = 0, .terms = some.size()};
-    for (Index point = 0; point < kPoints; ++point) {
-      const Product product{.b = inputs.matrix(point),
-                            .columns = g.channels,
-                            .runs = {&run, 1},
-                            .a_step = g.filters,
-                            .b_step = g.channels,
-                            .accumulate = some.begin > patches.begin};
-      multiply(product, {{gradients.matrix(point), sums.matrix(point)}, 1, g.channels, g.filters});
-      lookahead.fetch_share_of(point);
-    }
-  });
-  for (Index filter = 0; filter < g.filters; ++filter) {
-    float* const taps = weight_gradient + (filter * g.filter_size());
-    transform<4, 3, to_weight>(sums.square(filter), {taps, 3 * g.channels, g.channels}, g.channels);
-  }
+/// The direct algorithm skips the padding.
+Index direct_cycles(const Geometry& g) {
+  const auto terms = [](const Axis& axis) {
+    return axis.outputs_of(0).size() + axis.outputs_of(1).size() + axis.outputs_of(2).size();
+  };
+  return ((g.images * terms(g.y) * terms(g.x)) + (4 * kTaps)) * g.channels * g.filters / 16;
 }
 
 }  // namespace
 
-bool suits(const Geometry& g) {
+WinogradConvolution::WinogradConvolution(const Geometry& g, Pass pass, const Winograd& transforms)
+    : g_(pass == Pass::input_gradient ? reversed(g) : g),
+      pass_(pass),
+      transforms_(&transforms),
+      points_((transforms.side + 2) * (transforms.side + 2)),
+      patches_(g.images * divide_up(g_.y.output(), transforms.side) *
+               divide_up(g_.x.output(), transforms.side)) {}
+
+std::optional<WinogradConvolution> WinogradConvolution::if_faster(const Geometry& g, Pass pass) {
   const auto fits = [](const Axis& axis) {
-    return axis.taps == 3 && axis.stride == 1 && axis.padding <= 2 && axis.input >= 4 &&
-           axis.output() % 2 == 0;
+    return axis.taps == 3 && axis.stride == 1 && axis.padding <= 2;
   };
-  // The transformed weight has to stay in the cache. One thread makes it while the others wait,
-  // which takes enough patches to pay for.
-  const Index widest = std::max(g.channels, g.filters);
-  return fits(g.y) && fits(g.x) && g.channels % kPanelWidth == 0 && g.filters % kPanelWidth == 0 &&
-         widest <= kMostChannels && 4 * patches_of(g) >= widest * threads_of(g);
+  if (!fits(g.y) || !fits(g.x) || g.is_depthwise || g.channels % kPanelWidth != 0 ||
+      g.filters % kPanelWidth != 0 || std::max(g.channels, g.filters) > Winograd::kMostChannels) {
+    return std::nullopt;
+  }
+  // Each thread keeps the memory of the largest transformed weight.
+  constexpr Index kMostWeightPoints = 1 << 20;
+  std::optional<WinogradConvolution> fastest;
+  Index least = direct_cycles(g);
+  for (const Winograd& transforms : microkernels().winograd) {
+    const WinogradConvolution candidate(g, pass, transforms);
+    if (candidate.points_ * g.channels * g.filters <= kMostWeightPoints &&
+        candidate.cycles() < least) {
+      least = candidate.cycles();
+      fastest = candidate;
+    }
+  }
+  return fastest;
 }
 
-void compute_output(const Geometry& g, const float* input, const float* weight, const float* bias,
-                    float* output) {
-  const auto copy_tap = [&](Panels& panel, Range rows, Index tap, Index filter) {
-    panel.copy_transposed(rows, weight + (filter * g.filter_size()) + (tap * g.channels),
-                          g.filter_size());
-  };
-  convolve(g, input, transformed_weight(g, copy_tap), bias, output);
+Index WinogradConvolution::cycles() const {
+  // Measured with AVX2, for each point.
+  const Index pairs = g_.channels * g_.filters;
+  const Index products = patches_ * pairs / 15;
+  const Index images = patches_ * (g_.channels + g_.filters) * 3 / 8;
+  // One thread transforms the weight while the others wait.
+  const Index weight = pairs * threads_for(g_.cycles() / 2) / 2;
+  const bool is_cached = points_ * pairs <= 2 * kCachedFloats;
+  const Index rereading = is_cached ? 0 : divide_up(patches_, patches_at_once()) * pairs / 4;
+  return points_ * (products + images + weight + rereading);
 }
 
-void compute_input_gradient(const Geometry& g, const float* output_gradient, const float* weight,
-                            float* input_gradient) {
-  // This is a convolution too, with the taps in reverse and with channels and filters exchanged.
-  const auto reversed = [](const Axis& axis) {
-    return Axis{axis.output(), 3, 1, 2 - axis.padding};
-  };
-  const Geometry back{g.images, g.filters, g.channels, reversed(g.y), reversed(g.x)};
-  const auto copy_tap = [&](Panels& panel, Range rows, Index tap, Index channel) {
-    panel.copy(rows, weight + ((kTaps - 1 - tap) * g.channels) + channel, g.filter_size());
-  };
-  convolve(back, output_gradient, transformed_weight(back, copy_tap), nullptr, input_gradient);
+Index WinogradConvolution::patches_at_once() const {
+  // So few that their points stay in the cache from one step to the next, but enough to pay for
+  // reading the weight.
+  const Index cached = kCachedFloats / (points_ * (g_.channels + g_.filters));
+  return std::max(cached / kWholeTiles, Index{std::min(g_.channels, g_.filters) > 32 ? 2 : 1}) *
+         kWholeTiles;
 }
 
-void compute_weight_gradient(const Geometry& g, const float* output_gradient, const float* input,
-                             float* weight_gradient) {
-  const Index threads = threads_of(g);
-  const std::span total(weight_gradient, g.filters * g.filter_size());
-  sum_in_parallel(threads, total, [&](Index thread, float* sum) {
-    sum_over_patches(g, Range{0, patches_of(g)}.part(thread, threads), output_gradient, input, sum);
+void WinogradConvolution::run(const float* first, const float* second, const Output& output) const {
+  if (pass_ != Pass::weight_gradient) {
+    convolve(first, second, output);
+    return;
+  }
+  const Index threads = std::min(threads_for(g_.cycles() / 2), patches_);
+  const std::span total(output.data, g_.filters * g_.filter_size());
+  sum_in_parallel(threads, total, [&](Index thread, float* sums) {
+    sum_over_patches(Range{0, patches_}.part(thread, threads), first, second,
+                     {sums, thread == 0 && output.accumulate});
   });
 }
 
-}  // namespace millrace::kernels::winograd
+Product WinogradConvolution::transform_weight(const float* weight, Range filters) const {
+  thread_local Panels taps;
+  taps.reshape(kTaps * rows_each(g_), kPanelWidth);
+  for_weight.reshape(points_ * rows_each(g_), filters.size());
+  const Index step = rows_each(g_) * kPanelWidth;
+  for (Index filter = filters.begin; filter < filters.end; filter += kPanelWidth) {
+    for (Index tap = 0; tap < kTaps; ++tap) {
+      const Range rows{tap * rows_each(g_), (tap * rows_each(g_)) + g_.channels};
+      if (pass_ == Pass::output) {
+        taps.copy_transposed(rows, weight + (filter * g_.filter_size()) + (tap * g_.channels),
+                             g_.filter_size());
+      } else {
+        taps.copy(rows, weight + ((kTaps - 1 - tap) * g_.filters) + filter, kTaps * g_.filters);
+      }
+    }
+    transforms_->transform_weight(taps.at(0, 0), step, g_.channels * kPanelWidth,
+                                  {for_weight.at(0, filter - filters.begin), step});
+  }
+  return for_weight.as_factor();
+}
+
+void WinogradConvolution::convolve(const float* input, const float* weight,
+                                   const Output& output) const {
+  const Index threads = threads_for(g_.cycles() / 2);
+  // If it is used only once, the weight is transformed a part at a time, and stays in the cache.
+  const bool is_used_once = threads == 1 && patches_ <= patches_at_once();
+  const Product whole = is_used_once ? Product() : transform_weight(weight, {0, g_.filters});
+  const Run run{.a = 0, .b = 0, .terms = g_.channels};
+  const auto convolve_patches = [&](Range patches) {
+    const Winograd::Points inputs = points_in(for_inputs, points_, patches.size(), g_.channels);
+    const Winograd::Points outputs = points_in(for_outputs, points_, patches.size(), g_.filters);
+    transforms_->transform_input(g_, patches, input, inputs);
+    const Index most = is_used_once ? 2 * microkernels().lanes : g_.filters;
+    for_each_block({0, g_.filters}, most, kPanelWidth, [&](Range filters) {
+      Product product = is_used_once ? transform_weight(weight, filters) : whole;
+      product.runs = {&run, 1};
+      product.prefetch = prefetch_after(patches, input, output.data);
+      const Rows rows{.count = patches.size(),
+                      .first = {inputs.data, outputs.data + filters.begin},
+                      .a_spacing = g_.channels,
+                      .c_spacing = g_.filters};
+      microkernels().multiply_many(product, rows, points_,
+                                   {inputs.step, rows_each(g_) * kPanelWidth, outputs.step});
+    });
+    transforms_->restore_output(g_, patches, outputs, output.epilogue, output.data);
+  };
+  in_parallel(threads, [&](Index thread) {
+    const Range own = Range{0, patches_}.part(thread, threads);
+    for_each_block(own, patches_at_once(), is_used_once ? 1 : kWholeTiles, convolve_patches);
+  });
+}
+
+void WinogradConvolution::sum_over_patches(Range patches, const float* output_gradient,
+                                           const float* input, const Output& result) const {
+  const Index step = skewed(g_.filters * g_.channels);
+  for_weight.reshape(points_ * step / kPanelWidth, kPanelWidth);
+  const Winograd::Points sums{for_weight.at(0, 0), step};
+  for_each_block(patches, std::max(patches_at_once(), 2 * kWholeTiles), 1, [&](Range some) {
+    const Winograd::Points inputs = points_in(for_inputs, points_, some.size(), g_.channels);
+    const Winograd::Points gradients = points_in(for_outputs, points_, some.size(), g_.filters);
+    transforms_->transform_input(g_, some, input, inputs);
+    transforms_->transform_gradient(g_, some, output_gradient, gradients);
+    const Run run{.a = 0, .b = 0, .terms = some.size()};
+    const Product product{.b = inputs.data,
+                          .columns = g_.channels,
+                          .runs = {&run, 1},
+                          .a_step = g_.filters,
+                          .b_step = g_.channels,
+                          .accumulate = some.begin > patches.begin,
+                          .prefetch = prefetch_after(some, input, output_gradient)};
+    const Rows rows{.count = g_.filters,
+                    .first = {gradients.data, sums.data},
+                    .a_spacing = 1,
+                    .c_spacing = g_.channels};
+    microkernels().multiply_many(product, rows, points_, {gradients.step, inputs.step, sums.step});
+  });
+  for (Index filter = 0; filter < g_.filters; ++filter) {
+    transforms_->restore_weight({sums.data + (filter * g_.channels), sums.step}, g_.channels,
+                                result.accumulate, result.data + (filter * g_.filter_size()));
+  }
+}
+
+Prefetch* WinogradConvolution::prefetch_after(Range patches, const float* input,
+                                              const float* output) const {
+  thread_local PrefetchList upcoming;
+  upcoming.clear();
+  const Index across = divide_up(g_.x.output(), transforms_->side);
+  const auto add = [&](const float* images, Index pixels, Index channels) {
+    // The end of what the patches before this one touch, were they to go through memory in order.
+    const auto reach = [&](Index patch) {
+      return std::min((patch + across) * pixels / patches_, pixels) * channels;
+    };
+    const Index begin = reach(patches.end);
+    upcoming.add(images + begin, reach(patches.end + patches.size()) - begin);
+  };
+  add(input, g_.images * g_.y.input * g_.x.input, g_.channels);
+  add(output, g_.output_pixels(), g_.filters);
+  return upcoming.spread_over(points_);
+}
+
+}  // namespace millrace::kernels

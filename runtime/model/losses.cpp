@@ -115,7 +115,7 @@ Loss make_cross_entropy() {
   const auto loss = [](const at::Tensor& logits, const at::Tensor& target) {
     return at::cross_entropy_loss(logits, target);
   };
-  return {loss, counted_targets};
+  return {loss, counted_targets, /*is_static=*/true};
 }
 
 Loss make_mean_squared_error() {
@@ -128,7 +128,7 @@ Loss make_mean_squared_error() {
     }
     return at::mse_loss(output, target);
   };
-  return {loss, count_rows};
+  return {loss, count_rows, /*is_static=*/true};
 }
 
 }  // namespace detail

@@ -68,6 +68,11 @@ class ThreadGenerators {
     return generator;
   }
 
+  [[nodiscard]] bool has(const at::Generator& generator) const {
+    const auto found = generators_.find(generator.device());
+    return found != generators_.end() && found->second.first == generator;
+  }
+
  private:
   RngKey key_;
   std::uint64_t scope_ = 0;
@@ -194,6 +199,10 @@ TORCH_LIBRARY_IMPL(_, DeferredInit, library) {
 TORCH_LIBRARY_IMPL(aten, DeferredInit, library) { register_kernels(library); }
 
 RngScope::RngScope(const RngKey& key) : intercept_(kRngDispatchKey) { generators.begin_scope(key); }
+
+int running_layer() { return generators.key().layer; }
+
+bool is_keyed(const at::Generator& generator) { return generators.has(generator); }
 
 DeferredDraws::DeferredDraws(std::uint64_t seed)
     : seed_(seed), others_({.seed = seed, .layer = -1}) {

@@ -36,6 +36,12 @@ class RngScope {
   c10::impl::IncludeDispatchKeyGuard intercept_;
 };
 
+/// The layer of this thread's latest RngScope.
+int running_layer();
+
+/// Whether an RngScope on this thread has supplied the generator.
+bool is_keyed(const at::Generator& generator);
+
 /// Lets a network be built without drawing its weights. While it lives, this thread's `uniform_`
 /// and `normal_` on matrices and kernels are only noted, so their memory is never touched. Nothing
 /// may read those tensors, or change them in another way.

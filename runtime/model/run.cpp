@@ -24,13 +24,17 @@ Value run_layer(const Layer& layer, const Value& input, const RngKey& key) {
   }
 }
 
+void throw_loss_failure() {
+  std::throw_with_nested(Error("the loss failed: " + message_of(std::current_exception())));
+}
+
 at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const RngKey& key) {
   at::Tensor value;
   try {
     const RngScope draws(key);
     value = loss(output, target);
   } catch (...) {
-    std::throw_with_nested(Error("the loss failed: " + message_of(std::current_exception())));
+    throw_loss_failure();
   }
   if (!value.defined() || value.numel() != 1) {
     throw Error(fmt::format("the loss gave {} numbers; it must give their mean",

@@ -42,6 +42,9 @@ struct LayerFailure : std::runtime_error, std::nested_exception {
 /// Throws LayerFailure.
 Value run_layer(const Layer& layer, const Value& input, const RngKey& key);
 
+/// Call it inside the handler of what a loss has thrown.
+[[noreturn]] void throw_loss_failure();
+
 /// The loss as a tensor without dimensions. Throws Error, also for a result that is no scalar.
 at::Tensor run_loss(const Loss& loss, const Value& output, const Value& target, const RngKey& key);
 

@@ -86,6 +86,18 @@ std::vector<NamedTensor> with_prefix(const std::string& prefix,
   return named;
 }
 
+/// A subclass of one of libtorch's modules has a name of its own.
+bool is_static_module(const std::shared_ptr<Module>& pointer) {
+  const Module& module = *pointer;
+  const std::string type = c10::demangle(typeid(module).name());
+  // These two kinds call functions that the user has given them.
+  const bool is_libtorchs = type.starts_with("torch::nn::") &&
+                            !type.starts_with("torch::nn::Functional") &&
+                            !type.starts_with("torch::nn::Transformer");
+  return is_libtorchs || type.starts_with("millrace::SequenceImpl<") ||
+         dynamic_cast<const StaticModule*>(&module) != nullptr;
+}
+
 class ModuleMode final : public TrainingMode {
  public:
   explicit ModuleMode(std::shared_ptr<Module> module) : module_(std::move(module)) {}
@@ -121,6 +133,7 @@ void collect(const torch::nn::SequentialImpl& sequence, const std::string& prefi
           .forward = [own = any](const Value& input) mutable { return run_module(own, input); },
           .parameters = with_prefix(name + ".", module->named_parameters()),
           .buffers = with_prefix(name + ".", module->named_buffers()),
+          .is_static = std::ranges::all_of(module->modules(), is_static_module),
       });
       for (const std::shared_ptr<Module>& part : module->modules()) {
         layers.back().modes.push_back(

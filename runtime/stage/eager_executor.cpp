@@ -46,18 +46,33 @@ void EagerExecutor::attach() {
       bytes = 0;
     }
   }
+  loss_alone_.parameters.clear();
+  for (int index = 0; index < std::ssize(state_.leaves()); ++index) {
+    if (state_.leaves()[index].defined()) {
+      loss_alone_.parameters.push_back(index);
+    }
+  }
 }
 
 ForwardPass EagerExecutor::forward(const Microbatch& microbatch) {
+  return run(segments_, microbatch.input, microbatch);
+}
+
+ForwardPass EagerExecutor::score(const Packed& output, const Microbatch& microbatch) {
+  return run({&loss_alone_, 1}, output, microbatch);
+}
+
+ForwardPass EagerExecutor::run(std::span<const Segment> segments, const Packed& input,
+                               const Microbatch& microbatch) {
   const c10::AutoGradMode grad_mode(microbatch.trains);
   stash_.bind(microbatch.weights.get());
   const Autocast autocast(spec_.memory.type(), spec_.options.autocast_bfloat16);
   const ReplicaScope replicas(state_.replicas());
 
-  const auto tape = std::make_shared<Tape>(segments_, state_, stash_, microbatch.weights.get());
+  const auto tape = std::make_shared<Tape>(segments, state_, stash_, microbatch.weights.get());
   RngKey key = microbatch.rng;
   key.layer = spec_.first_layer;
-  ForwardPass pass{.output = pack(tape->run(microbatch.input, key)), .activations = tape};
+  ForwardPass pass{.output = pack(tape->run(input, key)), .activations = tape};
   for (at::Tensor& tensor : pass.output.tensors) {
     // Such as a positional embedding: its reader must not see this stage's next update.
     if (state_.shares_memory_with(tensor)) {
@@ -81,7 +96,7 @@ void compute_loss(const ChunkSpec& spec, const Microbatch& microbatch, ForwardPa
   RngKey key = microbatch.rng;
   key.layer = static_cast<int>(spec.model.size());
   pass.loss = run_loss(spec.options.loss, output, target, key);
-  if (spec.options.metric) {
+  if (microbatch.has_metric && spec.options.metric) {
     pass.metric = run_metric(spec.options.metric, output, target);
   }
 }

@@ -69,14 +69,21 @@ class EagerExecutor final : public StageExecutor {
   void attach() override;
   /// The activations are a Tape.
   ForwardPass forward(const Microbatch& microbatch) override;
+  /// The same without the layers, for an output that they have given in another executor.
+  ForwardPass score(const Packed& output, const Microbatch& microbatch);
 
  private:
+  ForwardPass run(std::span<const Segment> segments, const Packed& input,
+                  const Microbatch& microbatch);
+
   const ChunkSpec& spec_;
   const ChunkState& state_;
   WeightStash& stash_;
   /// Usually one. For a split backward pass, one ends at each layer with weights. The weight half
   /// then starts from the gradient at that layer's output, and repeats nothing of the input half.
   std::vector<Segment> segments_;
+  /// It has no layers, but a loss may use any of their parameters.
+  Segment loss_alone_;
 };
 
 /// Sets the loss and the metric of `pass`, from its output.

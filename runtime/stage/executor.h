@@ -22,9 +22,11 @@ struct Microbatch {
   bool trains = false;
   /// Whether the pass ends in the loss, which only one through the last chunk can.
   bool has_loss = false;
+  /// Whether a pass that has the loss also has the options' metric.
+  bool has_metric = true;
   /// If false, the executor may leave the output out.
   bool wants_output = true;
-  /// Gets to see what the loss will see. A pass that has this hook runs eagerly.
+  /// Gets to see what the loss will see. With this hook, the loss runs eagerly.
   std::function<void(const Value& output, const Value& target)> before_loss{};
 };
 
@@ -85,6 +87,7 @@ class StageExecutor {
   /// Whether the user has changed the layers, since the last drain, in a way that rules it out.
   [[nodiscard]] virtual bool is_recording_stale() const { return false; }
 
+  /// Frees memory. Unless it has a recording, call it whenever the user gets the layers back.
   virtual void drop_recording() {}
 };
 

@@ -50,7 +50,7 @@ void Gradients::add(std::span<const int> indices, Tensors gradients, const Tenso
   Tensors firsts;
   for (std::size_t i = 0; i < gradients.size(); ++i) {
     at::Tensor& sum = sums_[indices[i]];
-    if (!gradients[i].defined()) {
+    if (!gradients[i].defined() || gradients[i].is_same(sum)) {
       continue;
     }
     if (sum.defined()) {
@@ -74,7 +74,20 @@ void Gradients::add(std::span<const int> indices, Tensors gradients, const Tenso
   }
 }
 
+const at::Tensor& Gradients::open(int index, const at::Tensor& weight) {
+  if (!sums_[index].defined()) {
+    at::Tensor& memory = opened_[index];
+    // A user's own optimizer may have kept the last sum.
+    if (!memory.defined() || memory.use_count() > 1 || memory.storage().use_count() > 1) {
+      memory = at::empty_like(weight);
+    }
+    sums_[index] = memory;
+  }
+  return sums_[index];
+}
+
 const Tensors& Gradients::settle(std::span<const int> indices, const Tensors& weights) {
+  opened_.assign(opened_.size(), {});
   homes_.assign(homes_.size(), {});
   for (const int index : indices) {
     homes_[index] = at::zeros_like(weights[index]);
@@ -86,6 +99,7 @@ Tensors Gradients::remove(std::span<const int> indices) {
   Tensors removed;
   for (const int index : indices) {
     removed.push_back(std::exchange(sums_[index], {}));
+    opened_[index].reset();
   }
   return removed;
 }

@@ -15,10 +15,14 @@ at::Tensor clip_factor(double max_norm, const at::Tensor& squared_norm);
 /// been none.
 class Gradients {
  public:
-  explicit Gradients(std::size_t parameters) : sums_(parameters), homes_(parameters) {}
+  explicit Gradients(std::size_t parameters)
+      : sums_(parameters), homes_(parameters), opened_(parameters) {}
 
-  /// `gradients[i]`, if defined, belongs to `weights[indices[i]]`.
+  /// `gradients[i]`, if defined, belongs to `weights[indices[i]]`. One that is the sum itself has
+  /// been added already.
   void add(std::span<const int> indices, Tensors gradients, const Tensors& weights);
+  /// The sum, for the caller to add to. If there was none, the caller must overwrite its numbers.
+  const at::Tensor& open(int index, const at::Tensor& weight);
   /// From now on each of these weights' sums is in the same memory every time, which this gives.
   /// Without any, that ends.
   const Tensors& settle(std::span<const int> indices, const Tensors& weights);
@@ -33,6 +37,8 @@ class Gradients {
  private:
   Tensors sums_;
   Tensors homes_;
+  /// The memory that `open` has made, which serves again after an update.
+  Tensors opened_;
 };
 
 }  // namespace millrace

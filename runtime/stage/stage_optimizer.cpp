@@ -14,11 +14,11 @@ bool takes_trial_steps(const Options& options) {
          !std::holds_alternative<CustomOptimizer>(options.optimizer);
 }
 
-StageOptimizer::StageOptimizer(const ChunkSpec& spec, const ChunkState& state)
+StageOptimizer::StageOptimizer(const ChunkSpec& spec, const ChunkState& state, at::Device device)
     : spec_(spec),
       state_(state),
       gradients_(state.size()),
-      updater_(spec.options, state.owned()),
+      updater_(spec.options, state.owned(), device.is_cpu()),
       takes_trial_steps_(takes_trial_steps(spec.options)) {}
 
 void StageOptimizer::restart() {
@@ -106,14 +106,18 @@ void StageOptimizer::take_trial_step() {
     scale = scale.mul(clip_factor(spec_.options.clip_norm, total));
   }
   stash_.amend_prediction([&](const Tensors& predicted) {
-    Tensors results(state_.size());
-    for (std::size_t i = 0; i < predicted.size(); ++i) {
-      results[versioned_[i]] = predicted[i];
-    }
     const DueUpdate& next = due_.begin()->second;
     updater_.set_groups(next.groups);
-    updater_.try_step(state_.data(), gradients, scale, next.lr, results);
+    updater_.try_step(state_.data(), gradients, scale, next.lr, by_parameter(predicted));
   });
+}
+
+Tensors StageOptimizer::by_parameter(const Tensors& version) const {
+  Tensors tensors(state_.size());
+  for (std::size_t i = 0; i < version.size(); ++i) {
+    tensors[versioned_[i]] = version[i];
+  }
+  return tensors;
 }
 
 void StageOptimizer::release() {
@@ -222,7 +226,16 @@ Messages StageOptimizer::pass_norm(const Action& action, const Messages& in) {
 Messages StageOptimizer::update(const Action& action) {
   const DueUpdate due = std::move(due_.extract(action.work.batch).mapped());
   summed_ = {};
-  stash_.update([&] { step(gradients_.remove_all(), due); });
+  if (updater_.runs_own_kernel()) {
+    stash_.update_and_predict([&](const Tensors* predicted, double lookahead) {
+      updater_.set_groups(due.groups);
+      updater_.step_and_predict(state_.data(), gradients_.remove_all(), due.lr,
+                                by_parameter(predicted != nullptr ? *predicted : Tensors()),
+                                lookahead);
+    });
+  } else {
+    stash_.update([&] { step(gradients_.remove_all(), due); });
+  }
   Messages out;
   for (const MessageId& id : action.out) {
     Tensors weights;

@@ -27,7 +27,7 @@ class StageOptimizer {
     std::vector<Optimizer> groups{};
   };
 
-  StageOptimizer(const ChunkSpec& spec, const ChunkState& state);
+  StageOptimizer(const ChunkSpec& spec, const ChunkState& state, at::Device device);
 
   /// Starts from the weights as they are now, with no update pending.
   void restart();
@@ -36,6 +36,7 @@ class StageOptimizer {
   void release();
 
   WeightStash& stash() { return stash_; }
+  Gradients& sums() { return gradients_; }
   Updater& updater() { return updater_; }
 
   /// Announces a batch's update, before its passes. `microbatches` is the count that the schedule's
@@ -77,6 +78,8 @@ class StageOptimizer {
   void step(const Tensors& gradients, const DueUpdate& update);
   /// Predicts the next update from the part of its gradient that has been summed.
   void take_trial_step();
+  /// A version's weights at their indices, and undefined tensors between them.
+  [[nodiscard]] Tensors by_parameter(const Tensors& version) const;
   /// The indices of the tied weights that a message is about.
   [[nodiscard]] std::vector<int> parameters_in(const MessageId& id) const;
 

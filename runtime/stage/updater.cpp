@@ -20,8 +20,10 @@
 #include <fmt/format.h>
 
 #include <algorithm>
+#include <cmath>
 #include <deque>
 
+#include "runtime/kernels/optimizer_step.h"
 #include "runtime/util/tensors.h"
 
 namespace millrace {
@@ -49,6 +51,33 @@ TensorMap state_of(const std::string& parameter, const TensorMap& saved) {
   return state;
 }
 
+/// Fills in a step of the kernel, and counts it. `state` gives a tensor of the parameter's state.
+template <class Settings>
+void describe(const Settings& settings, double lr, double weight_decay,
+              c10::function_ref<float*(const std::string&)> state, kernels::OptimizerStep& step) {
+  if constexpr (std::is_same_v<Settings, SGD>) {
+    step.rate = lr;
+    step.weight_decay = weight_decay;
+    step.first_moment = settings.momentum == 0 ? nullptr : state("momentum_buffer");
+    step.momentum = settings.momentum;
+    step.nesterov = settings.nesterov;
+  } else if constexpr (std::is_same_v<Settings, Adam> || std::is_same_v<Settings, AdamW>) {
+    float& count = *state("step");
+    const double steps = count + 1;
+    count += step.is_trial ? 0 : 1;
+    step.rate = lr / (1 - std::pow(settings.beta1, steps));
+    step.weight_decay = std::is_same_v<Settings, Adam> ? weight_decay : 0;
+    step.shrinkage = std::is_same_v<Settings, Adam> ? 1 : 1 - (lr * weight_decay);
+    step.first_moment = state("exp_avg");
+    step.second_moment = state("exp_avg_sq");
+    step.first_share = 1 - settings.beta1;
+    step.second_share = 1 - settings.beta2;
+    step.beta2 = settings.beta2;
+    step.correction = 1 / std::sqrt(1 - std::pow(settings.beta2, steps));
+    step.epsilon = settings.eps;
+  }
+}
+
 }  // namespace
 
 at::Tensor conform(at::Tensor gradient, const at::Tensor& weight) {
@@ -69,8 +98,10 @@ at::Tensor conform(at::Tensor gradient, const at::Tensor& weight) {
              : gradient.as_strided(weight.sizes(), weight.strides());
 }
 
-Updater::Updater(const Options& options, std::span<const NamedTensor> parameters)
-    : optimizer_(options.optimizer) {
+Updater::Updater(const Options& options, std::span<const NamedTensor> parameters, bool on_cpu)
+    : optimizer_(options.optimizer),
+      runs_own_kernel_(options.own_kernels && on_cpu && kernels::has_microkernels() &&
+                       (is_adam() || std::holds_alternative<SGD>(optimizer_))) {
   for (const auto& [name, tensor] : parameters) {
     const ParameterOptions own =
         options.parameter_options ? options.parameter_options(name, tensor) : ParameterOptions{};
@@ -87,6 +118,7 @@ Updater::Updater(const Options& options, std::span<const NamedTensor> parameters
     (fits != groups_.end() ? *fits : groups_.emplace_back(wanted))
         .members.push_back(states_.size());
     states_.push_back({name});
+    runs_own_kernel_ = runs_own_kernel_ && tensor.scalar_type() == at::kFloat;
   }
 }
 
@@ -218,6 +250,10 @@ void Updater::for_each_group(std::span<const at::Tensor> weights,
 
 void Updater::step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
                    double lr) {
+  if (runs_own_kernel_) {
+    run_own_kernel(weights, gradients, lr, {}, {});
+    return;
+  }
   for_each_group(weights, gradients, [&](Group& group, Due& due) {
     std::visit(
         [&](const auto& settings) { this->apply(settings, group, due, lr * group.lr_scale); },
@@ -225,8 +261,58 @@ void Updater::step(std::span<const at::Tensor> weights, std::span<const at::Tens
   });
 }
 
+void Updater::step_and_predict(std::span<const at::Tensor> weights,
+                               std::span<const at::Tensor> gradients, double lr,
+                               std::span<const at::Tensor> predicted, double lookahead) {
+  run_own_kernel(weights, gradients, lr, predicted, {.lookahead = static_cast<float>(lookahead)});
+  for (std::size_t i = 0; i < states_.size(); ++i) {
+    if (predicted[i].defined() && !gradients[i].defined()) {
+      predicted[i].copy_(weights[i]);
+    }
+  }
+}
+
+void Updater::run_own_kernel(std::span<const at::Tensor> weights,
+                             std::span<const at::Tensor> gradients, double lr,
+                             std::span<const at::Tensor> predicted,
+                             const kernels::OptimizerStep& common) {
+  for (Group& group : groups_) {
+    for (const std::size_t member : group.members) {
+      if (!gradients[member].defined()) {
+        continue;
+      }
+      const auto state = [&](const std::string& key) {
+        at::Tensor& tensor = states_[member].tensors[key];
+        tensor = tensor.defined() ? std::move(tensor) : at::zeros_like(weights[member]);
+        return tensor.mutable_data_ptr<float>();
+      };
+      kernels::OptimizerStep step = common;
+      step.count = weights[member].numel();
+      step.weight = weights[member].mutable_data_ptr<float>();
+      step.gradient = gradients[member].const_data_ptr<float>();
+      if (!predicted.empty() && predicted[member].defined()) {
+        step.predicted = predicted[member].mutable_data_ptr<float>();
+      }
+      if (is_adam()) {
+        make_counts(group, at::kCPU);
+      }
+      std::visit(
+          [&](const auto& settings) {
+            describe(settings, lr * group.lr_scale, group.weight_decay, state, step);
+          },
+          group.settings);
+      kernels::take_step(step);
+    }
+  }
+}
+
 void Updater::try_step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
                        const at::Tensor& scale, double lr, std::span<const at::Tensor> results) {
+  if (runs_own_kernel_) {
+    run_own_kernel(weights, gradients, lr, results,
+                   {.is_trial = true, .gradient_scale = scale.item<float>()});
+    return;
+  }
   // In parts of about this many numbers, so that the copies of the state take little memory.
   constexpr std::int64_t kPartSize = 1 << 22;
   make_state(weights, gradients);

@@ -9,6 +9,7 @@
 #include <string>
 #include <vector>
 
+#include "runtime/kernels/microkernels.h"
 #include "runtime/model/layers.h"
 #include "runtime/stage/optimizer_settings.h"
 
@@ -21,13 +22,19 @@ at::Tensor conform(at::Tensor gradient, const at::Tensor& weight);
 /// Applies the optimizer to some parameters, and keeps its state for each.
 class Updater {
  public:
-  Updater(const Options& options, std::span<const NamedTensor> parameters);
+  Updater(const Options& options, std::span<const NamedTensor> parameters, bool on_cpu);
 
   /// See `Pipeline::set_groups`. The rate of a step is then a factor on theirs. Without any
   /// groups, nothing changes.
   void set_groups(std::span<const Optimizer> settings);
   /// Both lists go by the parameters. One whose gradient is undefined is left alone altogether.
   void step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients, double lr);
+  /// Whether millrace's own kernel takes the steps: Adam, AdamW or SGD, in float32 on the CPU.
+  [[nodiscard]] bool runs_own_kernel() const { return runs_own_kernel_; }
+  /// Only if it does: a `step` that also writes `w + lookahead * (w - w_previous)` to each of
+  /// `predicted` that is defined.
+  void step_and_predict(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                        double lr, std::span<const at::Tensor> predicted, double lookahead);
   /// Writes to `results` what `step` would make of the weights, with the gradients times `scale`.
   /// It changes nothing else. Not for a CustomOptimizer, which may keep state of its own.
   void try_step(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
@@ -90,6 +97,11 @@ class Updater {
   /// Adam's, unless the group has them.
   void make_counts(Group& group, at::Device memory);
 
+  /// `common` has what goes neither by the optimizer nor by the parameter.
+  void run_own_kernel(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
+                      double lr, std::span<const at::Tensor> predicted,
+                      const kernels::OptimizerStep& common);
+
   // `Rate` is a double or a tensor.
   template <class AdamLike, class Rate>
   void apply(const AdamLike& adam, Group& group, Due& due, const Rate& lr);
@@ -100,6 +112,7 @@ class Updater {
   static void apply(const CustomOptimizer& custom, Group& group, Due& due, double lr);
 
   Optimizer optimizer_;
+  bool runs_own_kernel_;
   std::vector<State> states_;
   std::vector<Group> groups_;
 };

@@ -21,10 +21,15 @@ WeightStash::WeightStash(std::vector<NamedTensor> weights, std::size_t borrowed,
   restart();
 }
 
-void WeightStash::restart() {
+void WeightStash::forget_versions() {
   plain_.reset();
   predicted_.reset();
   is_amended_ = false;
+  first_pending_ = 0;
+}
+
+void WeightStash::restart() {
+  forget_versions();
   std::ranges::for_each(borrowed_before_, &at::Tensor::reset);
   changes_.clear();
   for (const auto& [name, weight] : weights_) {
@@ -40,6 +45,7 @@ WeightStash::Version WeightStash::current(int pending_updates,
   const bool predicts = predicted_ && pending_updates > 0;
   if (predicts) {
     plain_.reset();
+    first_pending_ = first_pending_ == 0 ? pending_updates : first_pending_;
   }
   Copy& version = predicts ? predicted_ : plain_;
   const bool moves = predicts && !is_amended_ && lookahead_for(pending_updates) != lookahead_;
@@ -98,6 +104,12 @@ std::vector<WeightStash::Version> WeightStash::reserve(int count) {
   return versions;
 }
 
+int WeightStash::position_of(const at::Tensor& weight) const {
+  const auto found = std::ranges::find_if(
+      weights_, [&](const NamedTensor& each) { return each.tensor.is_same(weight); });
+  return found == weights_.end() ? -1 : static_cast<int>(found - weights_.begin());
+}
+
 void WeightStash::bind(const Tensors* version) {
   if (std::exchange(bound_, version) == version) {
     return;
@@ -127,14 +139,24 @@ void WeightStash::keep_layers_changes() {
 }
 
 void WeightStash::update(c10::function_ref<void()> change_masters) {
-  plain_.reset();
-  predicted_.reset();
-  is_amended_ = false;
+  forget_versions();
   if (rule_.is_delayed && lookahead_for(1) != 0) {
     predicted_ = copy_of(masters_);
     lookahead_ = -1;
   }
   change_masters();
+}
+
+void WeightStash::update_and_predict(
+    c10::function_ref<void(const Tensors* predicted, double lookahead)> change_masters) {
+  const int pending_updates = std::max(first_pending_, 1);
+  forget_versions();
+  if (rule_.is_delayed && lookahead_for(1) != 0) {
+    predicted_ = unused_copy();
+    lookahead_ = lookahead_for(pending_updates);
+    pending_in_owners_.clear();
+  }
+  change_masters(predicted_.get(), lookahead_);
 }
 
 void WeightStash::adopt(std::size_t borrowed, const at::Tensor& updated) {
@@ -152,12 +174,17 @@ double WeightStash::lookahead_for(int pending_updates) const {
   return rule_.reach * lookahead;
 }
 
-WeightStash::Copy WeightStash::copy_of(const Tensors& weights) {
+WeightStash::Copy WeightStash::unused_copy() {
   const auto unused = std::ranges::find(pool_, 1, &Copy::use_count);
   Copy copy = unused != pool_.end() ? *unused : pool_.emplace_back(std::make_shared<Tensors>());
   for (std::size_t i = copy->size(); i < masters_.size(); ++i) {
     copy->push_back(at::empty_like(masters_[i]));
   }
+  return copy;
+}
+
+WeightStash::Copy WeightStash::copy_of(const Tensors& weights) {
+  Copy copy = unused_copy();
   at::_foreach_copy_(*copy, weights);
   return copy;
 }

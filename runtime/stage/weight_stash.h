@@ -47,6 +47,9 @@ class WeightStash {
   /// until that update or the next such call.
   void amend_prediction(c10::function_ref<void(const Tensors&)> amend);
 
+  /// Of one of the layers' tensors in a version, or -1.
+  [[nodiscard]] int position_of(const at::Tensor& weight) const;
+
   /// Points the layers' tensors at a version.
   void bind(const Tensors* version);
 
@@ -62,6 +65,11 @@ class WeightStash {
   /// Calls `change_masters`, and notes the direction in which they have moved.
   void update(c10::function_ref<void()> change_masters);
 
+  /// The same in one pass over memory. If `change_masters` is given a version, it must also fill
+  /// in `w + lookahead * (w - w_previous)` for each weight that is not borrowed.
+  void update_and_predict(
+      c10::function_ref<void(const Tensors* predicted, double lookahead)> change_masters);
+
   /// Takes a borrowed weight's new value from its owner, and notes the direction too.
   void adopt(std::size_t borrowed, const at::Tensor& updated);
 
@@ -75,7 +83,10 @@ class WeightStash {
   void extrapolate(int pending_updates);
   void predict_borrowed(const Tensors& version, const std::vector<int>& pending_in_owners) const;
 
+  /// Its numbers are stale.
+  Copy unused_copy();
   Copy copy_of(const Tensors& weights);
+  void forget_versions();
   /// Whether a micro-batch holds the copy. The pool and `plain_` or `predicted_` always do.
   static bool is_held(const Copy& copy) { return copy.use_count() > 2; }
 
@@ -95,6 +106,9 @@ class WeightStash {
   Copy predicted_;
   double lookahead_ = 0;
   bool is_amended_ = false;
+  /// The pending updates of the first prediction since the last update, which the next is likely to
+  /// have too. 0 if there has been none.
+  int first_pending_ = 0;
   /// The pending updates that the latest version's borrowed weights were predicted for; empty if
   /// that prediction is outdated.
   std::vector<int> pending_in_owners_;

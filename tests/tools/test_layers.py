@@ -15,7 +15,17 @@ LAYERS = ["include", *re.search(r"set\(MILLRACE_LAYERS (.*)\)", MODULE.read_text
 # The folders inside a layer, from the bottom up. "" stands for the layer's own files. A subfolder
 # counts as the folder that it is in.
 FOLDERS = {
-    "runtime": ["util", "schedule", "device", "comm", "model", "kernels", "stage", "engine"],
+    "runtime": [
+        "util",
+        "schedule",
+        "device",
+        "comm",
+        "model",
+        "kernels",
+        "compile",
+        "stage",
+        "engine",
+    ],
     "partition": ["solve", "measure", ""],
     "experiments": ["", "cli", "data", "results", "training", "programs"],
 }

@@ -87,6 +87,7 @@ Layer layer_of(const LayerSpec& spec, const TensorMap& tensors, const StoredTens
               .modes = {std::make_shared<TrainingMode>()}};
   const auto programs = std::make_shared<const Programs>(
       Programs{{spec.training, usable, is_trusted}, {spec.evaluation, usable, is_trusted}});
+  layer.is_static = programs->training.is_static() && programs->evaluation.is_static();
   layer.forward = [programs, mode = layer.modes.front()](const Value& input) {
     Tensors outputs = programs->for_mode(mode->is_training()).run(input.tensors());
     return outputs.size() == 1 ? Value(outputs.front()) : Value(std::move(outputs));

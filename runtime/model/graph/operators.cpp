@@ -111,6 +111,12 @@ bool is_tensor_operator(const c10::OperatorHandle& op) {
          std::ranges::none_of(op.schema().arguments(), is_free_text);
 }
 
+/// These do so without an operator, and so unseen. They take lengths or places as a tensor.
+bool reads_values_unseen(const std::string& name) {
+  return name.ends_with(".data") || name.ends_with("_sequence") ||
+         name.starts_with("aten::ctc_loss") || name.ends_with(".tensor_indices_or_sections");
+}
+
 }  // namespace
 
 Operator find_operator(const std::string& name, bool is_trusted) {
@@ -127,7 +133,8 @@ Operator find_operator(const std::string& name, bool is_trusted) {
     throw InvalidArgument(
         fmt::format("'{}' is not among the tensor operators that a file may call", name));
   }
-  return {&op->schema(), [op = *op](torch::jit::Stack& stack) { op.callBoxed(stack); }};
+  return {&op->schema(), [op = *op](torch::jit::Stack& stack) { op.callBoxed(stack); },
+          reads_values_unseen(name)};
 }
 
 }  // namespace millrace::graph

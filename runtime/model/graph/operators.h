@@ -13,6 +13,8 @@ struct Operator {
   const c10::FunctionSchema* schema = nullptr;
   /// Replaces the arguments on the stack with the results.
   std::function<void(torch::jit::Stack&)> call;
+  /// Whether it reads a tensor's values and passes them to other operators as plain numbers.
+  bool reads_values = false;
 };
 
 /// Throws InvalidArgument for an unknown name. Unless `is_trusted`, it also refuses any operator

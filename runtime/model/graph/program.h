@@ -2,6 +2,7 @@
 
 #include <ATen/core/ivalue.h>
 
+#include <algorithm>
 #include <map>
 #include <memory>
 #include <mutex>
@@ -47,6 +48,11 @@ class Program {
 
   /// New tensors are made on the first input's device.
   [[nodiscard]] Tensors run(const Tensors& inputs) const;
+
+  /// See `Layer::is_static`.
+  [[nodiscard]] bool is_static() const {
+    return std::ranges::none_of(nodes_, [](const Node& node) { return node.op.reads_values; });
+  }
 
  private:
   using Values = std::vector<c10::IValue>;

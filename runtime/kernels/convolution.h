@@ -1,0 +1,20 @@
+#pragma once
+
+#include <functional>
+
+#include "runtime/kernels/geometry.h"
+#include "runtime/kernels/product.h"
+
+namespace millrace::kernels {
+
+/// One pass, on dense memory laid out as its Geometry says. Only the weight's gradient can
+/// accumulate, and only the other two have an epilogue.
+using Convolution = std::function<void(const float* first, const float* second, const Output&)>;
+
+/// Chooses the algorithm, by the sizes alone so that results repeat.
+Convolution plan_convolution(const Geometry& g, Pass pass);
+
+/// Whether that is expected to be faster than oneDNN.
+bool beats_libtorch(const Geometry& g);
+
+}  // namespace millrace::kernels

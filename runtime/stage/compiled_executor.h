@@ -1,0 +1,91 @@
+#pragma once
+
+#include <atomic>
+#include <map>
+#include <memory>
+#include <mutex>
+
+#include "runtime/compile/executable.h"
+#include "runtime/compile/workspace.h"
+#include "runtime/stage/eager_executor.h"
+#include "runtime/stage/gradients.h"
+
+namespace millrace {
+
+/// Why layers cannot be compiled on that device and under these options, or else nothing.
+std::string compile_obstacle_in(std::span<const Layer> layers, const Options& options,
+                                at::Device device);
+
+/// What has become of compiling a chunk for one kind of micro-batch.
+struct Compilation {
+  /// Null if the passes run eagerly.
+  std::shared_ptr<const compile::Executable> executable{};
+  /// The executable's results are the output's tensors, unless the packing is empty, and then the
+  /// loss, if it has that.
+  Packing output{};
+  bool has_loss = false;
+  bool loss_has_gradient = false;
+  Tensors stray_leaves{};
+  std::vector<int> parameters_with_gradients{};
+
+  /// Of the recorded forward pass.
+  std::size_t fingerprint = 0;
+  /// Whether the user may have changed the layers since that was last compared.
+  bool is_in_doubt = false;
+};
+
+/// By the micro-batch's shapes and the layers' modes.
+using Compilations = std::map<std::vector<std::int64_t>, Compilation>;
+
+/// Runs a chunk from lists of kernel calls, which it compiles for each shape from a trial pass of
+/// an EagerExecutor. That one also runs whatever cannot be compiled.
+///
+/// The trial's results are thrown away, so a micro-batch gives the same bits whether or not it is
+/// the first of its shape.
+class CompiledExecutor final : public StageExecutor {
+ public:
+  /// The passes add the parameters' gradients to `sums` themselves, and collect those sums.
+  CompiledExecutor(const ChunkSpec& spec, ChunkState& state, WeightStash& stash, Gradients& sums,
+                   at::Device device, Compilations* shared = nullptr);
+
+  void attach() override;
+  ForwardPass forward(const Microbatch& microbatch) override;
+  void report(StageStats& stats) const override;
+  void drop_recording() override;
+
+  /// Does the compiling that `forward` would. Returns null if that will run eagerly.
+  const Compilation* prepare(const Microbatch& microbatch);
+
+ private:
+  class CompiledPass;
+
+  /// Whether the loss is part of the compiled passes. If not, it runs eagerly on their output.
+  [[nodiscard]] bool compiles_loss(const Microbatch& microbatch) const;
+  [[nodiscard]] bool returns_output(const Microbatch& microbatch) const;
+  void find_key(const Microbatch& microbatch);
+
+  /// Records a trial pass, and leaves the chunk as it was. If the forward pass is that of
+  /// `previous`, that is the result. Throws whatever stands in the way.
+  Compilation compile(const Microbatch& microbatch, const Compilation& previous);
+  void note_obstacle(const std::string& obstacle);
+
+  const ChunkSpec& spec_;
+  ChunkState& state_;
+  WeightStash& stash_;
+  Gradients& sums_;
+  EagerExecutor eager_;
+  const bool may_compile_;
+
+  Compilations own_compilations_;
+  Compilations& compilations_;
+  std::vector<std::int64_t> key_;
+  compile::Workspace workspace_;
+  /// By parameter, its position in a version of the weights, or -1.
+  std::vector<int> positions_in_version_;
+
+  std::atomic<std::int64_t> compiled_passes_ = 0;
+  mutable std::mutex obstacle_mutex_;
+  std::string obstacle_;
+};
+
+}  // namespace millrace
