@@ -9,7 +9,7 @@ import sys
 from collections.abc import Callable, Collection
 from pathlib import Path
 
-from . import host, report, results
+from . import host, peer, report, results
 from .comparison import Comparison
 from .console import say
 from .contender import Failure, Venue
@@ -114,7 +114,10 @@ def _measure(options: argparse.Namespace) -> results.Results | None:
         return None
     out = options.out or options.cache / "results.json"
     for workload in workloads:
-        measured["workloads"][workload.name] = comparison.run(workload, settings[workload])
+        outcome = comparison.run(workload, settings[workload])
+        if not venue.gpus:
+            outcome["arithmetic"] = peer.measure_arithmetic(workload, venue)
+        measured["workloads"][workload.name] = outcome
         results.save(measured, out)  # Each time, so that a later failure does not cost these.
     say(f"wrote {out}")
     return measured

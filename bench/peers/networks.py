@@ -89,6 +89,14 @@ def lenet() -> nn.Module:
     )
 
 
+def convnet() -> nn.Module:
+    layers: list[nn.Module] = []
+    for before, after, stride in ((3, 16, 2), (16, 32, 2), (32, 32, 1), (32, 64, 2)):
+        conv = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
+        layers += [conv, nn.BatchNorm2d(after), nn.ReLU(inplace=True)]
+    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(64 * 4 * 4, CLASSES))
+
+
 def resnet20() -> nn.Module:
     return _named(
         conv1=_conv(3, 16, 3),
@@ -115,4 +123,6 @@ def mobilenet_v3_small() -> nn.Module:
     return network
 
 
-NETWORKS = {each.__name__: each for each in (lenet, resnet20, resnet50, mobilenet_v3_small)}
+NETWORKS = {
+    each.__name__: each for each in (lenet, convnet, resnet20, resnet50, mobilenet_v3_small)
+}

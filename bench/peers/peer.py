@@ -8,9 +8,10 @@ import subprocess
 import sys
 import tempfile
 from pathlib import Path
-from typing import IO, cast
+from typing import IO, Any, cast
 
 from .contender import Failure, Settings, Venue, last_lines
+from .results import Arithmetic
 from .workloads import DDP, PIPELINING, WIDTH, Workload
 
 _MEBIBYTE = 1 << 20
@@ -28,7 +29,7 @@ MALLOC_TUNABLES = {
 }
 
 
-def _environment(settings: Settings, venue: Venue) -> dict[str, str]:
+def environment_for(settings: Settings, venue: Venue) -> dict[str, str]:
     package = venue.speedup_program.parent.parent / "python"
     environment = os.environ | {
         "PYTHONPATH": os.pathsep.join(map(str, (Path(__file__).resolve().parents[2], package))),
@@ -46,15 +47,24 @@ def _command(module: str, **request: object) -> list[str]:
     return [sys.executable, "-m", f"{__package__}.{module}", json.dumps(request)]
 
 
-def measure_cuts(workload: Workload, settings: Settings, venue: Venue) -> list[str]:
-    """The cuts that come nearest to balancing two stages."""
-    command = _command("cut", workload=workload.name, settings=settings, device=venue.device)
+def _ask(module: str, workload: Workload, settings: Settings, venue: Venue) -> Any:
+    command = _command(module, workload=workload.name, settings=settings, device=venue.device)
     result = subprocess.run(
-        command, env=_environment(settings, venue), capture_output=True, text=True, check=False
+        command, env=environment_for(settings, venue), capture_output=True, text=True, check=False
     )
     if result.returncode:
         raise Failure(f"could not profile {workload.name}:\n{last_lines([result.stderr])}")
-    return cast(list[str], json.loads(result.stdout))
+    return json.loads(result.stdout)
+
+
+def measure_cuts(workload: Workload, settings: Settings, venue: Venue) -> list[str]:
+    """The cuts that come nearest to balancing two stages."""
+    return cast(list[str], _ask("cut", workload, settings, venue))
+
+
+def measure_arithmetic(workload: Workload, venue: Venue) -> Arithmetic:
+    operations, rate = _ask("arithmetic", workload, {}, venue)
+    return Arithmetic(operations_a_sample=operations, operations_a_second=rate)
 
 
 class Peer:
@@ -116,7 +126,7 @@ class Peer:
         with self._logs[rank].open("w") as log:
             return subprocess.Popen(
                 command,
-                env=_environment(self.settings, venue),
+                env=environment_for(self.settings, venue),
                 stdin=subprocess.PIPE,
                 stdout=subprocess.PIPE,
                 stderr=log,

@@ -14,7 +14,7 @@ Row = Sequence[str]
 def render(results: Results) -> str:
     sections = [_conditions(results)]
     for header, rows_of in (
-        (("Contender", "Samples/s", "Settings"), _rate_rows),
+        (("Contender", "Samples/s", "Of the product rate", "Settings"), _rate_rows),
         (("Contender", "Against", "Ratio", "Target"), _ratio_rows),
         (("Peak memory of", "RSS, MiB", "PSS, MiB", "Target for RSS"), _memory_rows),
     ):
@@ -41,9 +41,17 @@ def _rate_rows(outcome: Outcome) -> Iterator[Row]:
     for name, timing in outcome["timings"].items():
         rates = spread(timing["samples_per_second"])
         rate = _with_range(rates, ",.0f" if rates["median"] >= 10 else ".2f")
-        yield name, rate, _describe(timing["settings"])
+        yield name, rate, _share(rates["median"], outcome), _describe(timing["settings"])
     for name, reason in outcome["absent"].items():
-        yield name, "not run", reason
+        yield name, "not run", "", reason
+
+
+def _share(samples_per_second: float, outcome: Outcome) -> str:
+    if not (arithmetic := outcome.get("arithmetic")):
+        return ""
+    rate = arithmetic["operations_a_second"]
+    share = samples_per_second * arithmetic["operations_a_sample"] / rate
+    return f"{share:.0%} of {rate / 1e9:.0f} GFLOP/s"
 
 
 def _ratio_rows(outcome: Outcome) -> Iterator[Row]:

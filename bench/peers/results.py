@@ -43,7 +43,16 @@ class Memory(TypedDict):
     millrace_ten_times_as_long: Peak
 
 
-class Outcome(TypedDict):
+class Arithmetic(TypedDict):
+    operations_a_sample: float
+    operations_a_second: float  # in large matrix products
+
+
+class _Extras(TypedDict, total=False):
+    arithmetic: Arithmetic  # only on the CPU
+
+
+class Outcome(_Extras):
     timings: dict[str, Timing]
     absent: dict[str, str]  # with the reason
     ratios: list[Ratio]

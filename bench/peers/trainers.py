@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 from torch.nn import functional
+from torch.optim import Optimizer
 
 from . import stages, workloads
 from .contender import Settings
@@ -37,11 +38,11 @@ def cross_entropy(logits: Tensor, labels: Tensor) -> Tensor:
     return functional.cross_entropy(logits.flatten(0, -2), labels.flatten())
 
 
-def adam(network: nn.Module, *, capturable: bool = False) -> torch.optim.Optimizer:
+def adam(network: nn.Module, *, capturable: bool = False) -> Optimizer:
     return torch.optim.Adam(network.parameters(), fused=True, capturable=capturable)
 
 
-def _minimising(loss: Callable[[Tensor, Tensor], Tensor], optimizer: torch.optim.Optimizer) -> Step:
+def _minimising(loss: Callable[[Tensor, Tensor], Tensor], optimizer: Optimizer) -> Step:
     def step(inputs: Tensor, labels: Tensor) -> None:
         optimizer.zero_grad()
         loss(inputs, labels).backward()
@@ -54,14 +55,14 @@ def _loss_of(network: nn.Module) -> Callable[[Tensor, Tensor], Tensor]:
     return lambda inputs, labels: cross_entropy(network(inputs), labels)
 
 
-def eager(network: nn.Module, settings: Settings) -> Step:
-    return _minimising(_loss_of(network), adam(network))
+def eager(network: nn.Module, settings: Settings, optimizer: Optimizer | None = None) -> Step:
+    return _minimising(_loss_of(network), optimizer or adam(network))
 
 
-def compiled(network: nn.Module, settings: Settings) -> Step:
+def compiled(network: nn.Module, settings: Settings, optimizer: Optimizer | None = None) -> Step:
     options = {settings["inductor"]: True} if settings["inductor"] else None
     loss = torch.compile(_loss_of(network), fullgraph=True, dynamic=False, options=options)
-    return _minimising(loss, adam(network))
+    return _minimising(loss, optimizer or adam(network))
 
 
 def graphed(network: nn.Module, settings: Settings) -> Step:
@@ -122,7 +123,7 @@ def pipelined(network: nn.Module, settings: Settings) -> Step:
     return step
 
 
-TRAINERS = {
+TRAINERS: dict[str, Callable[[nn.Module, Settings], Step]] = {
     workloads.EAGER: eager,
     workloads.COMPILED: compiled,
     workloads.GRAPHED: graphed,

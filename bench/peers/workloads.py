@@ -86,6 +86,8 @@ WORKLOADS = {
     for workload in (
         Workload("resnet20", 1, (Target(ONLINE, FASTEST_PEER, 5.0),)),
         Workload("lenet", 16, (Target(ONLINE, FASTEST_PEER, 3.5), _AGAINST_PIPELINING)),
+        # The README's main job. main_job.py trains it on real data, with the settings found here.
+        Workload("convnet", 32, (Target(ONLINE, FASTEST_PEER, 2.5),)),
         Workload("resnet20", 32, _OF_PROCESSES),
         Workload(
             "resnet50",

@@ -44,6 +44,10 @@ struct LayerCost {
   std::int64_t workspace_bytes = 0;
   /// The part of its input that is neither saved nor passed on.
   std::int64_t dropped_bytes = 0;
+  /// Whether it ran compiled, as it will in a chunk that has only such layers.
+  bool compiled = false;
+  /// If so, what the weight half of a split backward pass needs from the passes before.
+  std::int64_t deferred_bytes = 0;
 
   bool operator==(const LayerCost&) const = default;
 };

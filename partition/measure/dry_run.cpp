@@ -36,7 +36,8 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
             .first_layer = layer,
             .memory = dry_run.memory,
             .channels_last = dry_run.channels_last,
-            .schedule = dry_run.splits_backward ? &kZeroBubble : &kSequential},
+            // So that the halves of its backward pass can be timed.
+            .schedule = &kZeroBubble},
       scratch_(spec_.layers(), spec_.memory, spec_.channels_last, deferred_in(spec_.model)),
       state_(spec_),
       sums_(state_.size()) {
@@ -58,7 +59,10 @@ LayerRun::LayerRun(const DryRun& dry_run, int layer, Packed input, const Packed&
       std::make_unique<CompiledExecutor>(spec_, state_, no_versions_, sums_,
                                          dry_run.stream.device(), &dry_run.compilations->at(layer));
   compiled->attach();
-  compiled->prepare(microbatch_);
+  compilation_ = compiled->prepare(microbatch_);
+  if (compilation_ != nullptr) {
+    compiled->touch_memory(*compilation_);
+  }
   executor_ = std::move(compiled);
 }
 

@@ -51,7 +51,6 @@ struct DryRun {
   bool channels_last = false;
   /// Unless this is null, the layers run compiled where a stage's would. It has an entry for each.
   std::vector<Compilations>* compilations = nullptr;
-  bool splits_backward = false;
 
   /// `visit` gets each layer in turn, and must run it forward.
   void walk(c10::function_ref<void(LayerRun&)> visit) const;
@@ -78,6 +77,8 @@ class LayerRun {
   Tensors backward(const Tensors& seeds);
   [[nodiscard]] Activations& activations() const { return *pass_.activations; }
 
+  /// Null if it runs eagerly.
+  [[nodiscard]] const Compilation* compilation() const { return compilation_; }
   [[nodiscard]] const Layer& layer() const { return spec_.layers().front(); }
   [[nodiscard]] const std::vector<NamedTensor>& trainable() const { return scratch_.trainable(); }
   [[nodiscard]] const Tensors& inputs() const { return microbatch_.input.tensors; }
@@ -91,6 +92,7 @@ class LayerRun {
   WeightStash no_versions_;
   Gradients sums_;
   std::unique_ptr<StageExecutor> executor_;
+  const Compilation* compilation_ = nullptr;
   Microbatch microbatch_;
   ForwardPass pass_;
 };

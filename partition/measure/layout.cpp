@@ -24,6 +24,21 @@ bool agree(const at::Tensor& a, const at::Tensor& b) {
                                        kTolerance * reference.norm().item<double>();
 }
 
+bool runs_own_kernels(const DryRun& dry_run) {
+  return dry_run.stream.device().is_cpu() && dry_run.options.own_kernels && OwnKernels::available();
+}
+
+/// With a stride, libtorch 2.11's channels-last kernel for its gradient writes beyond its memory.
+bool is_narrow_pointwise(const at::Tensor& weight) {
+  return is_float_image(weight) && weight.size(1) < 16 && weight.size(2) * weight.size(3) == 1;
+}
+
+bool has_weight_that(bool (*is_wanted)(const at::Tensor&), std::span<const Layer> layers) {
+  return std::ranges::any_of(layers, [&](const Layer& layer) {
+    return std::ranges::any_of(layer.parameters, is_wanted, &NamedTensor::tensor);
+  });
+}
+
 /// Channels-last saves rearranging the activations, but makes rearranging the weights dearer.
 /// This is also the dry run of both passes.
 bool activations_matter(const DryRun& dry_run) {
@@ -42,9 +57,7 @@ bool activations_matter(const DryRun& dry_run) {
     }
   });
   // Our kernels read the weights as they lie.
-  return (dry_run.stream.device().is_cpu() && dry_run.options.own_kernels &&
-          OwnKernels::available()) ||
-         weights <= kMostWeightsPerActivation * activations;
+  return runs_own_kernels(dry_run) || weights <= kMostWeightsPerActivation * activations;
 }
 
 }  // namespace
@@ -55,12 +68,11 @@ bool suits_channels_last(const DryRun& dry_run) {
       dry_run.stream.device().is_cpu() || dry_run.options.autocast_bfloat16 ||
       at::globalContext().float32Precision(at::Float32Backend::CUDA, at::Float32Op::CONV) ==
           at::Float32Precision::TF32;
-  const bool convolves = std::ranges::any_of(dry_run.layers, [](const Layer& layer) {
-    return std::ranges::any_of(layer.parameters, is_float_image, &NamedTensor::tensor);
-  });
+  const bool is_unsafe = dry_run.stream.device().is_cpu() && !runs_own_kernels(dry_run) &&
+                         has_weight_that(is_narrow_pointwise, dry_run.layers);
   // The dry run does not run a user's own update, which may well call `view`.
   const bool untried = std::holds_alternative<CustomOptimizer>(dry_run.options.optimizer);
-  if (!kernels_gain || !convolves || untried) {
+  if (!kernels_gain || !has_weight_that(is_float_image, dry_run.layers) || is_unsafe || untried) {
     return false;
   }
   DryRun contiguous = dry_run;

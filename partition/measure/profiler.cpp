@@ -56,8 +56,9 @@ Overheads measure_overheads(const DryRun& dry_run) {
     timer.restart();
     least.waiting = std::min(least.waiting, timer.seconds_for([] {}));
     least.forward = std::min(least.forward, timer.seconds_for([&] { nothing.forward(); }));
+    const auto backward = [&] { nothing.backward(input.tensors); };
     least.backward =
-        std::min(least.backward, timer.seconds_for([&] { nothing.backward(input.tensors); }));
+        dry_run.options.loss ? std::min(least.backward, timer.seconds_for(backward)) : 0;
   }
   return least;
 }
@@ -78,11 +79,15 @@ void time_update(const DryRun& dry_run, PassTimer& timer, const LayerRun& layer,
   cost.copy = timer.seconds_for([&] { at::_foreach_copy_(copies, weights); });
 }
 
-std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer) {
+std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer, bool split_backward) {
   std::vector<LayerCost> costs;
   timer.restart();
   dry_run.walk([&](LayerRun& layer) {
     LayerCost& cost = costs.emplace_back();
+    if (const Compilation* const compilation = layer.compilation()) {
+      cost.compiled = true;
+      cost.deferred_bytes = compilation->executable->deferred_bytes;
+    }
     cost.forward = timer.seconds_for([&] { layer.forward(); });
     if (!dry_run.options.loss) {
       return;
@@ -96,7 +101,7 @@ std::vector<LayerCost> time_layers(const DryRun& dry_run, PassTimer& timer) {
       return;
     }
     cost.backward_input = cost.backward_weights = cost.backward / 2;
-    if (dry_run.splits_backward) {
+    if (split_backward) {
       layer.forward();
       Activations& activations = layer.activations();
       cost.backward_input = timer.seconds_for([&] { activations.backward_input(seeds); });
@@ -114,15 +119,14 @@ std::vector<LayerCost> least_times(DryRun dry_run, const Overheads& overheads, b
   using Clock = std::chrono::steady_clock;
   std::vector<Compilations> compilations(dry_run.layers.size());
   dry_run.compilations = &compilations;
-  dry_run.splits_backward = split_backward;
   PassTimer timer = timer_for(dry_run);
   const Clock::time_point start = Clock::now();
-  std::vector<LayerCost> least = time_layers(dry_run, timer);
+  std::vector<LayerCost> least = time_layers(dry_run, timer, split_backward);
   // On a GPU, the first run may mostly be cuDNN's autotuning.
   const Clock::time_point deadline =
       (dry_run.stream.device().is_cpu() ? start : Clock::now()) + kTimeForMoreRuns;
   for (int run = 1; run < fewest_runs || (run < kMostRuns && Clock::now() < deadline); ++run) {
-    const std::vector<LayerCost> costs = time_layers(dry_run, timer);
+    const std::vector<LayerCost> costs = time_layers(dry_run, timer, split_backward);
     for (std::size_t i = 0; i < least.size(); ++i) {
       for (double LayerCost::* time : kTimes) {
         least[i].*time = std::min(least[i].*time, costs[i].*time);

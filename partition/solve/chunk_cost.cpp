@@ -61,6 +61,10 @@ void ChunkCost::add_layer() {
   const double gradients = real(sizes.gradient_bytes);
   state_ += real(sizes.parameter_bytes + sizes.optimizer_bytes);
   gradients_ += gradients;
+  is_compiled_ = is_compiled_ && cost.compiled;
+  deferred_ += size_scale_ * real(cost.deferred_bytes);
+  saved_ += size_scale_ * real(cost.activation_bytes);
+  compiled_sweep_ = std::max(compiled_sweep_, saved_ + size_scale_ * real(cost.workspace_bytes));
   activations_ += size_scale_ * real(cost.activation_bytes);
   if (held_.halves > 0 && end_ - 1 > first_ && profile_.layers[end_ - 2].gradient_bytes > 0) {
     // A split pass keeps the output of each layer with weights, to start from later.
@@ -83,7 +87,8 @@ void ChunkCost::add_layer() {
 double ChunkCost::seconds(Op op) const {
   const double forward = time_scale_ * seconds_.forward;
   const double before_backward = device_.overhead + held_.reruns * forward;
-  const double summing = seconds_.copy * (microbatches_ - 1) / microbatches_;
+  // Compiled passes add to the gradients' sums as they go.
+  const double summing = is_compiled_ ? 0 : seconds_.copy * (microbatches_ - 1) / microbatches_;
   switch (op) {
     case Op::forward:
     case Op::infer:
@@ -95,9 +100,9 @@ double ChunkCost::seconds(Op op) const {
     case Op::backward_weights:
       return time_scale_ * seconds_.backward_weights + summing;
     case Op::update:
-      // A trial step copies the weights, the gradients and the optimizer's state.
+      // With libtorch's optimizers, a trial step copies the weights, the gradients and the state.
       return seconds_.update + (weight_stash_ > 0 ? seconds_.copy : 0) +
-             trial_steps_ * (seconds_.update + 4 * seconds_.copy);
+             trial_steps_ * (seconds_.update + (is_compiled_ ? 0 : 4 * seconds_.copy));
     case Op::reduce:
       return reduce_seconds();
     default:
@@ -129,10 +134,13 @@ ChunkSeconds ChunkCost::seconds() const {
   return {forward, microbatches_ * backward, seconds(Op::update), seconds(Op::reduce)};
 }
 
+bool ChunkCost::has_gradient_sums() const {
+  return microbatches_ > 1 || held_.halves > 0 ||
+         (profile_.trains && candidate_.topology.replicas > 1);
+}
+
 double ChunkCost::least_bytes() const {
-  const int gradient_sums = microbatches_ > 1 || held_.halves > 0 ? 1 : 0;
-  const int reduced = profile_.trains && candidate_.topology.replicas > 1 ? 1 : 0;
-  return state_ + (weight_stash_ + std::max(gradient_sums, reduced)) * gradients_;
+  return state_ + (weight_stash_ + (has_gradient_sums() ? 1 : 0)) * gradients_;
 }
 
 double ChunkCost::bytes() const {
@@ -146,6 +154,13 @@ double ChunkCost::bytes() const {
   const double ends = std::max(size_scale_ * (unsaved_out - unsaved_in), -activations_);
   // A batch that waits for its label is whole.
   const int tapes = held_.tapes + candidate_.topology.max_unlabelled * microbatches_;
+  if (is_compiled_) {
+    // Without a gradient for its input, a chunk leaves all to the weight half.
+    const double arena = held_.halves > 0 && first_ > 0 ? std::max(saved_, deferred_) : saved_;
+    const bool reduces = candidate_.topology.replicas > 1;
+    return least_bytes() + (reduces || !has_gradient_sums() ? gradients_ : 0) + compiled_sweep_ -
+           saved_ + tapes * (arena + std::max(ends, -saved_)) + message_bytes();
+  }
   return least_bytes() + sweep_ + (tapes - 1) * activations_ + tapes * ends +
          held_.halves * inner_gradients_ + message_bytes();
 }

@@ -29,6 +29,7 @@ class ChunkCost {
  private:
   [[nodiscard]] double reduce_seconds() const;
   [[nodiscard]] double message_bytes() const;
+  [[nodiscard]] bool has_gradient_sums() const;
 
   const Profile& profile_;
   const Candidate& candidate_;
@@ -60,6 +61,14 @@ class ChunkCost {
   double inner_gradients_ = 0;
   /// The most that one micro-batch needs on its way back, as its activations give way to gradients.
   double sweep_ = 0;
+
+  /// Whether all layers so far are. The gradients' memory is then there throughout, and each
+  /// micro-batch in flight has as much as any needs.
+  bool is_compiled_ = true;
+  double deferred_ = 0;
+  /// Like `activations_` and `sweep_`, for a compiled chunk.
+  double saved_ = 0;
+  double compiled_sweep_ = 0;
 };
 
 }  // namespace millrace

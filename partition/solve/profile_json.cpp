@@ -7,7 +7,7 @@
 namespace millrace {
 namespace {
 
-constexpr JsonFormat kProfileFormat{"profile", 1};
+constexpr JsonFormat kProfileFormat{"profile", 2};
 
 constexpr FieldRule kShare{
     [](const Json& value) { return value.is_number() && value >= 0 && value <= 1; },
@@ -65,6 +65,8 @@ void each_field(LayerCost& cost, auto field) {
   field("unsaved_cut_bytes", cost.unsaved_cut_bytes, rules::kSize);
   field("workspace_bytes", cost.workspace_bytes, rules::kSize);
   field("dropped_bytes", cost.dropped_bytes, rules::kSize);
+  field("compiled", cost.compiled, rules::kFlag.optional());
+  field("deferred_bytes", cost.deferred_bytes, rules::kSize.optional());
 }
 
 void each_field(DeviceProfile& device, auto field) {

@@ -31,6 +31,18 @@ void optimize(Graph& graph, const Executable::Settings& settings) {
   redo_in_place(graph);
 }
 
+/// Not counting the layers' state.
+Index bytes_alive_after(int position, const Graph& graph, const MemoryPlan& memory) {
+  Index bytes = 0;
+  for (std::size_t i = 0; i < graph.buffers.size(); ++i) {
+    const Role role = graph.buffers[i].role;
+    const bool exists = role == Role::input || role == Role::seed ||
+                        (role == Role::temporary && memory.entries[i].first <= position);
+    bytes += exists && memory.entries[i].last > position ? graph.buffers[i].bytes : 0;
+  }
+  return bytes;
+}
+
 /// Works out, node by node, the seeds that each buffer depends on.
 class SeedTracker {
  public:
@@ -101,6 +113,9 @@ Executable::Executable(Graph graph, const Settings& settings) {
     Node& node = graph.nodes[position];
     Instruction& instruction = instructions[position];
     if (node.is<Return>()) {
+      if (passes.size() == 1) {
+        deferred_bytes = bytes_alive_after(static_cast<int>(position), graph, memory);
+      }
       pass.results = node.inputs;
       for (const View& result : node.inputs) {
         pass.seeds_of_results.push_back(tracker.of(result));

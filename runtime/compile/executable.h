@@ -60,6 +60,8 @@ struct Executable {
   std::vector<Exposed> exposed;
   /// The buffers of the inputs that the forward pass changes in place.
   std::vector<int> changed_inputs;
+  /// What the second half of a split backward pass needs from the passes before.
+  Index deferred_bytes = 0;
 };
 
 }  // namespace millrace::compile

@@ -21,8 +21,11 @@ Activation activation_of(const Formula& formula, Function clamp = Function::clam
   return formula.function == hardswish ? Activation::hardswish : Activation::none;
 }
 
-bool is_plain_sum(const Formula& formula) {
-  return formula.function == Function::add && formula.alpha == 1;
+/// Whether a Map adds two different buffers as they are.
+bool is_plain_sum(Node& map) {
+  const Formula& formula = map.as<Map>()->formula;
+  return formula.function == Function::add && formula.alpha == 1 &&
+         map.inputs[0].buffer != map.inputs[1].buffer;
 }
 
 /// Answers questions about a graph while it is rewritten. Fusing leaves the counts of readers and
@@ -82,7 +85,8 @@ bool can_accumulate(Node& node, std::size_t output) {
   if (node.is<NormalizeBackward>()) {
     return output == NormalizeBackward::kOfWeight || output == NormalizeBackward::kOfBias;
   }
-  return node.is<MatrixProduct>() || node.is<Sum>() || node.is<EmbeddingBackward>();
+  return node.is<MatrixProduct>() || node.is<AccumulateProduct>() || node.is<Sum>() ||
+         node.is<EmbeddingBackward>();
 }
 
 /// The gradient of a parameter that is used twice is a sum, whose terms can be added one by one.
@@ -101,8 +105,8 @@ void split_summed_gradients(Graph& graph) {
     accumulations.pop_back();
     const View total = node.inputs.front();
     const int producer = flow.producer_of(total);
-    const Formula* const formula = flow.aligned_formula(producer);
-    if (formula == nullptr || !is_plain_sum(*formula) || !flow.has_one_reader(total) ||
+    if (flow.aligned_formula(producer) == nullptr || !is_plain_sum(graph.nodes[producer]) ||
+        !flow.has_one_reader(total) ||
         !flow.can_move(producer, static_cast<int>(graph.nodes.size()))) {
       graph.nodes.push_back(std::move(node));
       continue;
@@ -185,6 +189,10 @@ void fuse_accumulation(Graph& graph) {
         gradient.has_layout_of(sum)) {
       Node& source = graph.nodes[producer];
       const auto output = std::ranges::find(source.outputs, gradient.buffer, &View::buffer);
+      if (const LibtorchCall* const call = source.as<LibtorchCall>();
+          call != nullptr && call->op.operator_name() == c10::OperatorName("aten::mm", "")) {
+        source.operation = AccumulateProduct{};
+      }
       if (can_accumulate(source, output - source.outputs.begin())) {
         output->buffer = sum.buffer;
         node = {};
@@ -252,7 +260,7 @@ void fuse_epilogues(Graph& graph) {
     }
     Node& node = graph.nodes[position];
     const Activation activation = activation_of(*formula);
-    const bool is_sum = is_plain_sum(*formula) && node.inputs[0].buffer != node.inputs[1].buffer;
+    const bool is_sum = is_plain_sum(node);
     // The later of two producers moves less far.
     const int later = flow.producer_of(node.inputs[1]) > flow.producer_of(node.inputs[0]) ? 1 : 0;
     for (const int operand : {later, 1 - later}) {

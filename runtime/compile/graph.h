@@ -139,6 +139,9 @@ struct EmbeddingBackward {
 /// Adds its input to the sum of a parameter's gradients.
 struct Accumulate {};
 
+/// The same for the product of its two inputs, by libtorch. The output is a matrix in that sum.
+struct AccumulateProduct {};
+
 /// Ends a pass, whose results are its inputs.
 struct Return {};
 
@@ -148,7 +151,7 @@ struct Removed {};
 using Operation =
     std::variant<Removed, LibtorchCall, Map, Increment, Sum, MatrixProduct, Convolution, Statistics,
                  InverseDeviation, Normalize, NormalizeBackward, MaxPool, MaxPoolBackward,
-                 EmbeddingBackward, Accumulate, Return>;
+                 EmbeddingBackward, Accumulate, AccumulateProduct, Return>;
 
 struct Node {
   Operation operation{};

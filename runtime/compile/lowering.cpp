@@ -156,7 +156,8 @@ class Lowering {
     const View input = call.tensor(0);
     View output = call.output();
     const at::DimVector dimensions = call.integers(1);
-    if (!has_floats(input) || !has_floats(output) || !input.is_dense() || dimensions.empty()) {
+    if (!has_floats(input) || !has_floats(output) || !input.is_dense() || input.dim() == 0 ||
+        dimensions.empty()) {
       return false;
     }
     std::vector<bool> is_summed(input.dim());

@@ -1,5 +1,6 @@
 #include "runtime/compile/recorder.h"
 
+#include <c10/core/GradMode.h>
 #include <c10/util/hash.h>
 #include <fmt/format.h>
 
@@ -42,9 +43,12 @@ bool is_running_statistic(const c10::Argument& argument) {
 /// False for a call that says that it evaluates.
 bool may_train(const LibtorchCall& call) {
   const c10::FunctionSchema& schema = call.op.schema();
-  const std::optional<int> flag = schema.argumentIndexWithName("training");
-  const std::optional<int> index = flag ? flag : schema.argumentIndexWithName("train");
-  return !index || !call.arguments[*index].isBool() || call.arguments[*index].toBool();
+  for (const char* flag : {"training", "train", "update"}) {
+    if (const std::optional<int> index = schema.argumentIndexWithName(flag)) {
+      return !call.arguments[*index].isBool() || call.arguments[*index].toBool();
+    }
+  }
+  return !schema.name().ends_with("_no_training") && !schema.name().ends_with("_no_update");
 }
 
 bool has_mask_among(std::span<const c10::IValue> arguments) {
@@ -148,6 +152,9 @@ void Recorder::check_operator(const c10::OperatorHandle& op,
   if (!name.starts_with("aten::")) {
     refuse(fmt::format("{} is not one of libtorch's own operators", name));
   }
+  if (is_backward_ && op.hasTag(at::Tag::nondeterministic_seeded) && !name.ends_with("_backward")) {
+    refuse("the backward pass draws random numbers");
+  }
   if (op.hasTag(at::Tag::data_dependent_output)) {
     refuse(fmt::format("{} gives a tensor's value to the host", name));
   }
@@ -195,6 +202,7 @@ Tensors Recorder::take_arguments(LibtorchCall& call, Node& node) {
       if (is_number(tensor) && !is_known(tensor)) {
         return;
       }
+      gradient_flags_ = c10::hash_combine(gradient_flags_, tensor.requires_grad() ? 1 : 0);
       node.inputs.push_back(view_of(tensor));
       call.input_slots.push_back({index, item});
       if (is_written) {
@@ -232,6 +240,7 @@ void Recorder::observe(const c10::OperatorHandle& op, torch::jit::Stack& stack,
                     .arguments = {stack.begin() + first, stack.end()},
                     .draws = op.hasTag(at::Tag::nondeterministic_seeded)};
   check_operator(op, call.arguments);
+  has_run_without_autograd_ = has_run_without_autograd_ || !c10::GradMode::is_enabled();
   Node node{.layer = is_backward_ ? -1 : running_layer()};
   Tensors written = take_arguments(call, node);
   if (op.hasTag(at::Tag::inplace_view)) {
@@ -269,6 +278,8 @@ void Recorder::observe(const c10::OperatorHandle& op, torch::jit::Stack& stack,
 void Recorder::end_pass(const Tensors& results) {
   Node node{.operation = Return{}};
   for (const at::Tensor& result : results) {
+    gradient_flags_ =
+        c10::hash_combine(gradient_flags_, result.defined() && result.requires_grad() ? 1 : 0);
     check_read(node.inputs.emplace_back(result.defined() ? view_of(result) : View()));
   }
   graph_.nodes.push_back(std::move(node));
@@ -283,7 +294,7 @@ void Recorder::add_gradient(int parameter, const at::Tensor& weight, const at::T
 }
 
 std::size_t Recorder::fingerprint() const {
-  std::size_t hash = 0;
+  std::size_t hash = gradient_flags_;
   const auto add = [&](std::size_t value) { hash = c10::hash_combine(hash, value); };
   for (const Node& node : graph_.nodes) {
     if (const auto* const call = std::get_if<LibtorchCall>(&node.operation)) {

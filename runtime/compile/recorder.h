@@ -25,6 +25,10 @@ class Recorder final : public OperatorObserver {
   /// A hash of the calls so far, with their arguments and constants.
   [[nodiscard]] std::size_t fingerprint() const;
 
+  /// If not, the forward pass's fingerprint also tells what the backward pass does. A custom
+  /// autograd function's forward pass runs without it.
+  [[nodiscard]] bool has_run_without_autograd() const { return has_run_without_autograd_; }
+
   /// Call it once the passes' tensors are gone.
   Graph finish();
 
@@ -62,6 +66,9 @@ class Recorder final : public OperatorObserver {
   /// By buffer: whether it is a temporary that no operator has written yet.
   std::vector<bool> is_blank_;
   bool is_backward_ = false;
+  bool has_run_without_autograd_ = false;
+  /// A hash of whether each tensor so far has wanted a gradient.
+  std::size_t gradient_flags_ = 0;
   std::string obstacle_;
 };
 

@@ -1,6 +1,7 @@
 #include "runtime/compile/rewrites.h"
 
 #include <algorithm>
+#include <set>
 
 namespace millrace::compile {
 namespace {
@@ -15,6 +16,16 @@ bool can_overwrite(const Node& node, std::size_t input) {
     return input == kImages || input == Normalize::kResidual;
   }
   return node.is<Map>() || (node.is<NormalizeBackward>() && input == NormalizeBackward::kGradient);
+}
+
+/// Some of libtorch's kernels take the layout of a gradient on trust.
+bool takes_any_layout(Node& node) {
+  static const std::set<std::string_view> kKnown{
+      "aten::convolution_backward", "aten::max_pool2d_with_indices_backward", "aten::mean",
+      "aten::native_batch_norm_backward", "aten::sum"};
+  const LibtorchCall* const call = node.as<LibtorchCall>();
+  return call == nullptr || call->op.hasTag(at::Tag::pointwise) ||
+         kKnown.contains(call->op.schema().name());
 }
 
 void remove_copies(Graph& graph) {
@@ -58,14 +69,17 @@ void keep_gradients_channels_last(Graph& graph) {
     }
     const View old = node.outputs.front();
     std::vector<View*> views{&node.outputs.front()};
+    bool is_allowed = true;
     for (const int reader : uses.readers[old.buffer]) {
+      is_allowed = is_allowed && takes_any_layout(graph.nodes[reader]);
       graph.nodes[reader].for_each_view([&](View& view) {
         if (view.buffer == old.buffer) {
           views.push_back(&view);
         }
       });
     }
-    if (std::ranges::all_of(views, [&](const View* view) { return is_same_view(*view, old); })) {
+    if (is_allowed &&
+        std::ranges::all_of(views, [&](const View* view) { return is_same_view(*view, old); })) {
       std::ranges::for_each(views, [&](View* view) { *view = old.channels_last(); });
     }
   }

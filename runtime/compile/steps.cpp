@@ -72,8 +72,9 @@ class StepMaker {
   }
 
   Step operator()(const Convolution& convolution) const {
-    return [kernel = kernels::plan_convolution(convolution.geometry, convolution.pass), in = in_,
-            output_in = output_of(convolution.relu)](const Frame& frame) {
+    return [kernel = kernels::plan_convolution(convolution.geometry, convolution.pass,
+                                               /*allows_large_patches=*/true),
+            in = in_, output_in = output_of(convolution.relu)](const Frame& frame) {
       kernel(frame.at(in[kFirst]), frame.at(in[kSecond]), output_in(frame));
     };
   }
@@ -147,6 +148,15 @@ class StepMaker {
     return [gradient = TensorAtView(node_.inputs[0]), sum = out_[0]](const Frame& frame) {
       const auto [total, has_terms] = frame.sums->open(frame.buffers[sum.buffer].index);
       has_terms ? total.add_(gradient.in(frame)) : total.copy_(gradient.in(frame));
+    };
+  }
+
+  Step operator()(AccumulateProduct /*accumulate*/) const {
+    return [a = TensorAtView(node_.inputs[0]), b = TensorAtView(node_.inputs[1]),
+            sum = node_.outputs[0]](const Frame& frame) {
+      const auto [total, has_terms] = frame.sums->open(frame.buffers[sum.buffer].index);
+      // With a factor of 0, stale numbers are not read.
+      total.as_strided(sum.sizes, sum.strides).addmm_(a.in(frame), b.in(frame), has_terms ? 1 : 0);
     };
   }
 

@@ -2,6 +2,7 @@
 
 #include <ATen/ops/empty.h>
 
+#include <algorithm>
 #include <memory>
 #include <vector>
 
@@ -50,6 +51,14 @@ class Workspace {
 
   /// Valid until the next call.
   std::byte* scratch(Index bytes) { return scratch_.reserve(bytes); }
+
+  /// Writes to that much of an arena and of the scratch memory.
+  void touch(Index arena_bytes, Index scratch_bytes) {
+    std::unique_ptr<Slot> slot = take();
+    std::fill_n(slot->arena.reserve(arena_bytes), arena_bytes, std::byte());
+    std::fill_n(scratch(scratch_bytes), scratch_bytes, std::byte());
+    give_back(std::move(slot));
+  }
 
   /// Frees all that no micro-batch is using.
   void release() { *this = {}; }

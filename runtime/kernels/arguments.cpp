@@ -7,11 +7,14 @@ namespace {
 
 bool is_pair(c10::IntArrayRef option) { return option.size() == 1 || option.size() == 2; }
 
+bool is_dilated(Index taps, Index dilation) { return taps == 1 ? dilation < 1 : dilation != 1; }
+
 std::optional<Geometry> geometry_of(c10::IntArrayRef input, Index filters, c10::IntArrayRef window,
                                     const WindowArguments& arguments) {
   const auto [stride, padding, dilation] = arguments;
   if (input.size() != 4 || !is_pair(window) || !is_pair(stride) || !is_pair(padding) ||
-      !is_pair(dilation) || dilation.front() != 1 || dilation.back() != 1) {
+      !is_pair(dilation) || is_dilated(window.front(), dilation.front()) ||
+      is_dilated(window.back(), dilation.back())) {
     return std::nullopt;
   }
   const Geometry g{.images = input[0],

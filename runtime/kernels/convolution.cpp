@@ -35,11 +35,11 @@ Convolution as_matrix_product(const Geometry& g, Pass pass) {
 
 }  // namespace
 
-Convolution plan_convolution(const Geometry& g, Pass pass) {
+Convolution plan_convolution(const Geometry& g, Pass pass, bool allows_large_patches) {
   if (is_matrix_product(g)) {
     return as_matrix_product(g, pass);
   }
-  if (const auto winograd = WinogradConvolution::if_faster(g, pass)) {
+  if (const auto winograd = WinogradConvolution::if_faster(g, pass, allows_large_patches)) {
     return std::bind_front(&WinogradConvolution::run, *winograd);
   }
   if (pass != Pass::weight_gradient) {
@@ -52,6 +52,10 @@ Convolution plan_convolution(const Geometry& g, Pass pass) {
 }
 
 bool beats_libtorch(const Geometry& g) {
+  // For these, with a stride, libtorch 2.11's weight gradient writes beyond its memory.
+  if (g.taps() == 1 && g.channels < kPanelWidth) {
+    return true;
+  }
   // With many threads, only calls that are mostly overhead are sure to gain.
   if (at::get_num_threads() > 4) {
     return g.multiplications() <= 4'000'000 || g.output_pixels() <= 32;
@@ -62,7 +66,7 @@ bool beats_libtorch(const Geometry& g) {
   // oneDNN pays for each call with a look-up and a reordering of the weight, and then multiplies as
   // fast as the direct algorithm does.
   const bool fills_tiles = g.filters >= kPanelWidth;
-  return g.is_depthwise || WinogradConvolution::if_faster(g, Pass::output) ||
+  return g.is_depthwise || WinogradConvolution::if_faster(g, Pass::output, false) ||
          g.output_pixels() <= 256 ||
          g.multiplications() <= (fills_tiles ? 160'000'000 : 16'000'000);
 }

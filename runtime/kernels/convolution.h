@@ -11,8 +11,9 @@ namespace millrace::kernels {
 /// accumulate, and only the other two have an epilogue.
 using Convolution = std::function<void(const float* first, const float* second, const Output&)>;
 
-/// Chooses the algorithm, by the sizes alone so that results repeat.
-Convolution plan_convolution(const Geometry& g, Pass pass);
+/// Chooses the algorithm, by the sizes and the threads alone so that results repeat. Winograd's
+/// large patches are faster than the small ones, and round about twice as much.
+Convolution plan_convolution(const Geometry& g, Pass pass, bool allows_large_patches = false);
 
 /// Whether that is expected to be faster than oneDNN.
 bool beats_libtorch(const Geometry& g);

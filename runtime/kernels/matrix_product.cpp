@@ -86,7 +86,8 @@ class BlockedProduct {
         add_to(upcoming, a_, next->rows, next->terms);
       }
     }
-    product.prefetch = upcoming.spread_over_product(rows.size() * terms.size() * columns.size());
+    product.prefetch =
+        upcoming.spread_over_multiplications(rows.size() * terms.size() * columns.size());
     float* const c = output_.data + (rows.begin * row_step_) + columns.begin;
     microkernels().multiply(product, {.count = rows.size(),
                                       .first = {rows_of_a_, c},

@@ -94,7 +94,8 @@ struct Winograd {
   // Patches are numbered line by line through all images.
   void (*transform_input)(const Geometry&, Range patches, const float* input, Points to);
   void (*transform_gradient)(const Geometry&, Range patches, const float* gradient, Points to);
-  void (*restore_output)(const Geometry&, Range patches, Points from, const Epilogue&, float* to);
+  /// False if a result is not finite.
+  bool (*restore_output)(const Geometry&, Range patches, Points from, const Epilogue&, float* to);
 
   // Each of the nine taps has `length` adjacent numbers.
   void (*transform_weight)(const float* taps, Index tap_step, Index length, Points to);

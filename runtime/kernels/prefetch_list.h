@@ -1,45 +1,48 @@
 #pragma once
 
-#include <utility>
+#include <bit>
 #include <vector>
 
 #include "runtime/kernels/microkernels.h"
+#include "runtime/kernels/scratch.h"
 
 namespace millrace::kernels {
 
-/// Collects the pieces of a Prefetch.
+/// Collects the lines of a Prefetch.
 class PrefetchList {
  public:
-  void clear() {
-    pieces_.clear();
-    lines_ = 0;
-  }
+  void clear() { count_ = 0; }
 
   /// Adds that many rows of `length` floats.
   void add(const float* first, Index length, Index rows = 1, Index stride = 0) {
-    if (stride == length) {
-      length *= std::exchange(rows, 1);
-    }
+    lines_.resize(std::max(std::ssize(lines_), count_ + (rows * divide_up(length, kLineFloats))));
+    const float** line = lines_.data() + count_;
     for (Index row = 0; row < rows; ++row) {
-      pieces_.emplace_back(first + (row * stride), length);
+      for (Index at = 0; at < length; at += kLineFloats) {
+        *line++ = first + (row * stride) + at;
+      }
     }
-    lines_ += rows * divide_up(length, kPanelWidth);
+    count_ = line - lines_.data();
   }
 
-  /// One that has got through the list after that many fetches.
-  Prefetch* spread_over(Index fetches) {
-    prefetch_ = {pieces_, divide_up(lines_, std::max<Index>(fetches, 1))};
+  /// For `multiply_many`: one that has got through the list after that many products.
+  Prefetch* spread_over_products(Index products) {
+    prefetch_ = {.lines = std::span(lines_).first(count_), .at_once = divide_up(count_, products)};
     return &prefetch_;
   }
 
-  /// The same for products with that many multiplications.
-  Prefetch* spread_over_product(Index multiplications) {
-    return spread_over(multiplications / (microkernels().tile_size * Prefetch::kTerms));
+  /// For `multiply`: one that has got through it after that many multiplications.
+  Prefetch* spread_over_multiplications(Index count) {
+    const Index terms = count / (microkernels().tile_size * std::max<Index>(count_, 1));
+    prefetch_ = {.lines = std::span(lines_).first(count_),
+                 .log_of_terms =
+                     static_cast<int>(std::bit_width(std::clamp<std::uint64_t>(terms, 2, 32))) - 1};
+    return &prefetch_;
   }
 
  private:
-  std::vector<std::span<const float>> pieces_;
-  Index lines_ = 0;
+  std::vector<const float*> lines_;
+  Index count_ = 0;
   Prefetch prefetch_;
 };
 

@@ -52,15 +52,21 @@ struct Output {
   Epilogue epilogue{};
 };
 
-/// Memory that a product brings into the cache, a few lines at a time, for the work that follows.
+/// Memory that a product brings into the cache, a line at a time, for the work that follows.
 /// Reading weights or images mostly waits and multiplying only computes, so the two overlap.
 struct Prefetch {
-  /// What is left to fetch. The product shortens both the list and its first entry.
-  std::span<std::span<const float>> pieces{};
-  Index lines_at_once = 0;
+  /// An address in each line that is left to fetch.
+  std::span<const float* const> lines{};
+  /// `multiply` fetches a line in each so many terms of a tile, as a power of two.
+  int log_of_terms = 0;
+  /// `multiply_many` fetches so many before each product.
+  Index at_once = 0;
 
-  /// A tile fetches once in this many terms.
-  static constexpr Index kTerms = 32;
+  std::span<const float* const> take(Index most) {
+    const auto taken = lines.first(std::min(most, std::ssize(lines)));
+    lines = lines.subspan(taken.size());
+    return taken;
+  }
 };
 
 /// All of a product but the rows of A and C. Rows may lie anywhere and a sum may have gaps, so

@@ -175,8 +175,8 @@ void Stencil::apply_block(const Operands& operands, const Block& block, const Bl
     for_each_live_tap(operands.weight, *next, [&](Index /*tap*/, const float* corner) {
       upcoming.add(corner, channels, filters, stride);
     });
-    product.prefetch = upcoming.spread_over_product(block.lines.size() * y_.terms / y_.targets *
-                                                    x_.terms * depth * product.columns);
+    product.prefetch = upcoming.spread_over_multiplications(
+        block.lines.size() * y_.terms / y_.targets * x_.terms * depth * product.columns);
   }
   for_each_crossing(operands.source, operands.target.data, block,
                     [&](std::span<const Run> runs, std::span<const Row> rows) {

@@ -203,14 +203,17 @@ void sum_over_padded_copy(Geometry g, const float* output_gradient, const float*
 
 void sum_weight_gradient(const Geometry& g, const float* output_gradient, const float* input,
                          const Output& result) {
-  if (g.channels >= kPanelWidth && std::max(g.channels, g.filters) > 64) {
+  const Index image = g.y.input * g.x.input * g.channels;
+  const Index padded =
+      (g.y.input + (2 * g.y.padding)) * (g.x.input + (2 * g.x.padding)) * g.channels;
+  const bool is_wide = g.channels >= kPanelWidth && std::max(g.channels, g.filters) > 64;
+  if (is_wide || padded > std::max(2 * image, kCachedFloats)) {
     WeightGradient(g, output_gradient, input).sum_copies(result);
   } else if (g.channels % kPanelWidth == 0) {
     WeightGradient(g, output_gradient, input).sum_in_place(result);
   } else {
-    const Index image = g.y.input * g.x.input * g.channels;
     const Index gradient = g.y.output() * g.x.output() * g.filters;
-    const Index most = kCachedFloats * threads_for(g.cycles()) / image;
+    const Index most = kCachedFloats * threads_for(g.cycles()) / padded;
     for_each_block({0, g.images}, most, 1, [&](Range images) {
       Geometry some = g;
       some.images = images.size();

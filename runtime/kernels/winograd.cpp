@@ -1,8 +1,11 @@
 #include "runtime/kernels/winograd.h"
 
+#include <atomic>
+
 #include "runtime/kernels/panels.h"
 #include "runtime/kernels/parallel.h"
 #include "runtime/kernels/prefetch_list.h"
+#include "runtime/kernels/stencil.h"
 
 namespace millrace::kernels {
 namespace {
@@ -39,13 +42,15 @@ Index direct_cycles(const Geometry& g) {
 
 WinogradConvolution::WinogradConvolution(const Geometry& g, Pass pass, const Winograd& transforms)
     : g_(pass == Pass::input_gradient ? reversed(g) : g),
+      given_(g),
       pass_(pass),
       transforms_(&transforms),
       points_((transforms.side + 2) * (transforms.side + 2)),
       patches_(g.images * divide_up(g_.y.output(), transforms.side) *
                divide_up(g_.x.output(), transforms.side)) {}
 
-std::optional<WinogradConvolution> WinogradConvolution::if_faster(const Geometry& g, Pass pass) {
+std::optional<WinogradConvolution> WinogradConvolution::if_faster(const Geometry& g, Pass pass,
+                                                                  bool allows_large_patches) {
   const auto fits = [](const Axis& axis) {
     return axis.taps == 3 && axis.stride == 1 && axis.padding <= 2;
   };
@@ -57,7 +62,8 @@ std::optional<WinogradConvolution> WinogradConvolution::if_faster(const Geometry
   constexpr Index kMostWeightPoints = 1 << 20;
   std::optional<WinogradConvolution> fastest;
   Index least = direct_cycles(g);
-  for (const Winograd& transforms : microkernels().winograd) {
+  for (const Winograd& transforms :
+       std::span(microkernels().winograd).first(allows_large_patches ? 2 : 1)) {
     const WinogradConvolution candidate(g, pass, transforms);
     if (candidate.points_ * g.channels * g.filters <= kMostWeightPoints &&
         candidate.cycles() < least) {
@@ -90,7 +96,10 @@ Index WinogradConvolution::patches_at_once() const {
 
 void WinogradConvolution::run(const float* first, const float* second, const Output& output) const {
   if (pass_ != Pass::weight_gradient) {
-    convolve(first, second, output);
+    // An infinity or a NaN spoils its whole patches, and so more pixels than it should.
+    if (!convolve(first, second, output)) {
+      Stencil(given_, pass_).apply(first, second, output);
+    }
     return;
   }
   const Index threads = std::min(threads_for(g_.cycles() / 2), patches_);
@@ -122,13 +131,14 @@ Product WinogradConvolution::transform_weight(const float* weight, Range filters
   return for_weight.as_factor();
 }
 
-void WinogradConvolution::convolve(const float* input, const float* weight,
+bool WinogradConvolution::convolve(const float* input, const float* weight,
                                    const Output& output) const {
   const Index threads = threads_for(g_.cycles() / 2);
   // If it is used only once, the weight is transformed a part at a time, and stays in the cache.
   const bool is_used_once = threads == 1 && patches_ <= patches_at_once();
   const Product whole = is_used_once ? Product() : transform_weight(weight, {0, g_.filters});
   const Run run{.a = 0, .b = 0, .terms = g_.channels};
+  std::atomic<bool> is_finite = true;
   const auto convolve_patches = [&](Range patches) {
     const Winograd::Points inputs = points_in(for_inputs, points_, patches.size(), g_.channels);
     const Winograd::Points outputs = points_in(for_outputs, points_, patches.size(), g_.filters);
@@ -145,12 +155,15 @@ void WinogradConvolution::convolve(const float* input, const float* weight,
       microkernels().multiply_many(product, rows, points_,
                                    {inputs.step, rows_each(g_) * kPanelWidth, outputs.step});
     });
-    transforms_->restore_output(g_, patches, outputs, output.epilogue, output.data);
+    if (!transforms_->restore_output(g_, patches, outputs, output.epilogue, output.data)) {
+      is_finite = false;
+    }
   };
   in_parallel(threads, [&](Index thread) {
     const Range own = Range{0, patches_}.part(thread, threads);
     for_each_block(own, patches_at_once(), is_used_once ? 1 : kWholeTiles, convolve_patches);
   });
+  return is_finite;
 }
 
 void WinogradConvolution::sum_over_patches(Range patches, const float* output_gradient,
@@ -198,7 +211,7 @@ Prefetch* WinogradConvolution::prefetch_after(Range patches, const float* input,
   };
   add(input, g_.images * g_.y.input * g_.x.input, g_.channels);
   add(output, g_.output_pixels(), g_.filters);
-  return upcoming.spread_over(points_);
+  return upcoming.spread_over_products(points_);
 }
 
 }  // namespace millrace::kernels

@@ -12,7 +12,8 @@ namespace millrace::kernels {
 class WinogradConvolution {
  public:
   /// Nothing unless the algorithm applies, and is expected to be faster than the direct one.
-  static std::optional<WinogradConvolution> if_faster(const Geometry& g, Pass pass);
+  static std::optional<WinogradConvolution> if_faster(const Geometry& g, Pass pass,
+                                                      bool allows_large_patches);
 
   /// The operands are those of its Pass.
   void run(const float* first, const float* second, const Output& output) const;
@@ -24,7 +25,8 @@ class WinogradConvolution {
   [[nodiscard]] Index cycles() const;
   [[nodiscard]] Index patches_at_once() const;
 
-  void convolve(const float* input, const float* weight, const Output& output) const;
+  /// False if a result is not finite.
+  [[nodiscard]] bool convolve(const float* input, const float* weight, const Output& output) const;
   /// A row for each point and channel, and a column for each of those filters.
   [[nodiscard]] Product transform_weight(const float* weight, Range filters) const;
   void sum_over_patches(Range patches, const float* output_gradient, const float* input,
@@ -36,6 +38,7 @@ class WinogradConvolution {
   /// The input's gradient is a convolution too, with the taps in reverse and with channels and
   /// filters exchanged. This is then the geometry of that one.
   Geometry g_;
+  Geometry given_;
   Pass pass_;
   const Winograd* transforms_;
   Index points_;

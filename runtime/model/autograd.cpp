@@ -52,6 +52,10 @@ Tensors differentiate(const Tensors& outputs, const Tensors& output_gradients,
   return gradients;
 }
 
+bool has_hooks(const at::Tensor& leaf) {
+  return leaf.requires_grad() && !autograd::impl::hooks(leaf).empty();
+}
+
 Tensors leaves_of(const Tensors& outputs) {
   std::vector<autograd::Edge> open;
   for (const at::Tensor& output : outputs) {

@@ -23,6 +23,8 @@ Tensors differentiate(const Tensors& outputs, const Tensors& output_gradients,
 /// A gradient of ones for each output that needs a gradient.
 Tensors unit_seeds(const Tensors& outputs);
 
+bool has_hooks(const at::Tensor& leaf);
+
 /// Every leaf that the outputs' gradients would reach.
 Tensors leaves_of(const Tensors& outputs);
 

@@ -37,8 +37,7 @@ Tensors joined(Tensors first, const Tensors& second) {
   return first;
 }
 
-}  // namespace
-
+/// Why layers cannot be compiled on that device and under these options, or else nothing.
 std::string compile_obstacle_in(std::span<const Layer> layers, const Options& options,
                                 at::Device device) {
   if (!device.is_cpu()) {
@@ -50,12 +49,21 @@ std::string compile_obstacle_in(std::span<const Layer> layers, const Options& op
   if (!OwnKernels::available()) {
     return "millrace has no kernels for this processor and this libtorch";
   }
+  for (const Layer& layer : layers) {
+    for (const auto& [name, parameter] : layer.parameters) {
+      if (has_hooks(parameter)) {
+        return fmt::format("'{}' has a hook for its gradient", name);
+      }
+    }
+  }
   const auto dynamic = std::ranges::find(layers, false, &Layer::is_static);
   return dynamic == layers.end()
              ? ""
              : fmt::format("layer '{}' is not known to do the same for every batch of a shape",
                            dynamic->name);
 }
+
+}  // namespace
 
 /// One micro-batch in the compiled passes, with the tape of its loss if that has run eagerly.
 class CompiledExecutor::CompiledPass final : public Activations, compile::GradientSums {
@@ -80,7 +88,10 @@ class CompiledExecutor::CompiledPass final : public Activations, compile::Gradie
       results.pop_back();
       outputs_ = {pass.loss.tensor_data().set_requires_grad(compilation_.loss_has_gradient)};
     } else {
-      outputs_ = results;
+      outputs_ = detached(results);
+      for (std::size_t i = 0; i < outputs_.size(); ++i) {
+        outputs_[i].set_requires_grad(compilation_.output.requires_grad[i]);
+      }
     }
     if (results.size() > 1) {
       // Inputs that are passed on overlap as they did when they came.
@@ -167,12 +178,15 @@ CompiledExecutor::CompiledExecutor(const ChunkSpec& spec, ChunkState& state, Wei
       stash_(stash),
       sums_(sums),
       eager_(spec, state, stash),
-      may_compile_(compile_obstacle_in(spec.layers(), spec.options, device).empty()),
+      device_(device),
       compilations_(shared != nullptr ? *shared : own_compilations_),
       obstacle_(compile_obstacle_in(spec.layers(), spec.options, device)) {}
 
 void CompiledExecutor::attach() {
   eager_.attach();
+  const std::string obstacle = compile_obstacle_in(spec_.layers(), spec_.options, device_);
+  may_compile_ = obstacle.empty();
+  note_obstacle(obstacle);
   positions_in_version_.clear();
   for (const at::Tensor& leaf : state_.leaves()) {
     positions_in_version_.push_back(stash_.position_of(leaf));
@@ -264,11 +278,25 @@ const Compilation* CompiledExecutor::prepare(const Microbatch& microbatch) {
   return compilation.executable ? &compilation : nullptr;
 }
 
+void CompiledExecutor::touch_memory(const Compilation& compilation) {
+  workspace_.touch(compilation.executable->memory.arena_bytes,
+                   compilation.executable->memory.scratch_bytes);
+  for (const int parameter : compilation.parameters_with_gradients) {
+    sums_.open(parameter, state_.data()[parameter]).zero_();
+  }
+}
+
 Compilation CompiledExecutor::compile(const Microbatch& microbatch, const Compilation& previous) {
   using compile::Role;
   if (!std::ranges::all_of(joined(microbatch.input.tensors, microbatch.target.tensors),
                            compile::is_plain)) {
     throw compile::Obstacle("an input is not dense");
+  }
+  // A copy of such a buffer would have other strides.
+  if (!std::ranges::all_of(state_.buffers(), [](const at::Tensor& buffer) {
+        return compile::is_plain(buffer) && buffer.is_non_overlapping_and_dense();
+      })) {
+    throw compile::Obstacle("a buffer is not dense");
   }
   const Microbatch trial{.input = strided_copy_of(microbatch.input),
                          .target = strided_copy_of(microbatch.target),
@@ -277,6 +305,7 @@ Compilation CompiledExecutor::compile(const Microbatch& microbatch, const Compil
                          .has_loss = compiles_loss(microbatch),
                          .has_metric = false};
   Compilation made{.has_loss = trial.has_loss};
+  bool is_as_before = false;
   compile::Recorder recorder;
   Tensors buffers = cloned(state_.buffers());
   state_.with_buffers(buffers, [&] {
@@ -301,7 +330,9 @@ Compilation CompiledExecutor::compile(const Microbatch& microbatch, const Compil
     }
     recorder.end_pass(results);
     made.fingerprint = recorder.fingerprint();
-    if (!trial.trains || (previous.executable && previous.fingerprint == made.fingerprint)) {
+    is_as_before = previous.executable && previous.fingerprint == made.fingerprint &&
+                   !(trial.trains && recorder.has_run_without_autograd());
+    if (!trial.trains || is_as_before) {
       return;
     }
 
@@ -322,7 +353,7 @@ Compilation CompiledExecutor::compile(const Microbatch& microbatch, const Compil
     recorder.end_pass(results);
   });
   compile::Graph graph = recorder.finish();
-  if (previous.executable && previous.fingerprint == made.fingerprint) {
+  if (is_as_before) {
     made = previous;
     made.is_in_doubt = false;
   } else {

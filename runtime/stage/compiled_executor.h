@@ -12,10 +12,6 @@
 
 namespace millrace {
 
-/// Why layers cannot be compiled on that device and under these options, or else nothing.
-std::string compile_obstacle_in(std::span<const Layer> layers, const Options& options,
-                                at::Device device);
-
 /// What has become of compiling a chunk for one kind of micro-batch.
 struct Compilation {
   /// Null if the passes run eagerly.
@@ -56,6 +52,9 @@ class CompiledExecutor final : public StageExecutor {
   /// Does the compiling that `forward` would. Returns null if that will run eagerly.
   const Compilation* prepare(const Microbatch& microbatch);
 
+  /// For timing: pays now for the page faults of a first pass, and starts the sums at zero.
+  void touch_memory(const Compilation& compilation);
+
  private:
   class CompiledPass;
 
@@ -74,7 +73,8 @@ class CompiledExecutor final : public StageExecutor {
   WeightStash& stash_;
   Gradients& sums_;
   EagerExecutor eager_;
-  const bool may_compile_;
+  at::Device device_;
+  bool may_compile_ = false;
 
   Compilations own_compilations_;
   Compilations& compilations_;

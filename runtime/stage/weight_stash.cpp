@@ -5,6 +5,7 @@
 #include <ATen/ops/_foreach_copy.h>
 #include <ATen/ops/_foreach_lerp.h>
 #include <ATen/ops/empty_like.h>
+#include <ATen/ops/lerp.h>
 #include <fmt/format.h>
 
 #include <algorithm>
@@ -88,9 +89,12 @@ void WeightStash::predict_borrowed(const Tensors& version,
                                    const std::vector<int>& pending_in_owners) const {
   const std::size_t owned = masters_.size() - borrowed_before_.size();
   for (std::size_t i = 0; i < borrowed_before_.size(); ++i) {
-    version[owned + i].copy_(masters_[owned + i]);
+    at::Tensor predicted = version[owned + i];
     if (borrowed_before_[i].defined()) {
-      version[owned + i].lerp_(borrowed_before_[i], -lookahead_for(pending_in_owners[i]));
+      at::lerp_out(predicted, masters_[owned + i], borrowed_before_[i],
+                   -lookahead_for(pending_in_owners[i]));
+    } else {
+      predicted.copy_(masters_[owned + i]);
     }
   }
 }
@@ -161,7 +165,8 @@ void WeightStash::update_and_predict(
 
 void WeightStash::adopt(std::size_t borrowed, const at::Tensor& updated) {
   const at::Tensor& master = masters_[masters_.size() - borrowed_before_.size() + borrowed];
-  borrowed_before_[borrowed] = master.clone();
+  at::Tensor& before = borrowed_before_[borrowed];
+  before = before.defined() ? before.copy_(master) : master.clone();
   master.copy_(updated);
   pending_in_owners_.clear();
 }

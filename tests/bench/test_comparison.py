@@ -61,7 +61,7 @@ def test_ratios_are_by_turn_against_the_peer_with_the_best_median():
         "pipelining": [10, 10, 10],
     }
     online, exact = results.ratios(LENET, rates, on_gpu=False)
-    assert (online["baseline"], online["target"]) == ("compile", 2)
+    assert (online["baseline"], online["target"]) == ("compile", 3.5)
     assert (online["least"], online["median"], online["greatest"]) == (1.5, 3, 4)
     assert (exact["baseline"], exact["median"]) == ("pipelining", 10)
 
@@ -76,6 +76,7 @@ def test_report_judges_the_targets():
     peaks = {"pipelining": 900, "millrace": 500, "millrace_ten_times_as_long": 600}
     outcome = {
         "timings": {name: {"settings": {}, "samples_per_second": rates[name]} for name in rates},
+        "arithmetic": {"operations_a_sample": 1e7, "operations_a_second": 1e11},
         "absent": {"cuda-graphs": "needs a GPU"},
         "ratios": results.ratios(LENET, rates, on_gpu=False),
         "memory": {name: {"rss_mib": size, "pss_mib": 400} for name, size in peaks.items()},
@@ -85,9 +86,9 @@ def test_report_judges_the_targets():
         {"host": host, "turns": 2, "seconds_a_turn": 1, "workloads": {"w": outcome}}
     )
     for row in (
-        "millrace-online | 3,400 (3,000 to 3,800)",
-        "cuda-graphs | not run | needs a GPU",
-        "millrace-online | pipelining | 1.70× (1.50 to 1.90) | 2×: MISSED",
+        "millrace-online | 3,400 (3,000 to 3,800) | 34% of 100 GFLOP/s",
+        "cuda-graphs | not run | | needs a GPU",
+        "millrace-online | pipelining | 1.70× (1.50 to 1.90) | 3.5×: MISSED",
         "millrace-1f1b | pipelining | 1.50× (1.50 to 1.50) | 1.5×: met",
         "500 | 400 | no more: met",
         "600 | 400 | within 2%: MISSED",

@@ -12,14 +12,6 @@ def named(**layers):
     return nn.Sequential(OrderedDict(layers))
 
 
-def convnet():
-    layers = []
-    for before, after, stride in [(3, 16, 2), (16, 32, 2), (32, 32, 1), (32, 64, 2)]:
-        conv = nn.Conv2d(before, after, 3, stride, padding=1, bias=False)
-        layers += [conv, nn.BatchNorm2d(after), nn.ReLU()]
-    return nn.Sequential(*layers, nn.Flatten(), nn.Linear(1024, 10))
-
-
 def densenet100():
     model = DenseNet(12, (16, 16, 16), num_init_features=24, num_classes=10)
     model.features.conv0 = nn.Conv2d(3, 24, 3, padding=1, bias=False)

@@ -63,7 +63,7 @@ def test_gives_torchvisions_outputs(probe, name):
     ("name", "build"),
     [
         ("lenet", networks.lenet),
-        ("convnet", references.convnet),
+        ("convnet", networks.convnet),
         ("resnet20", networks.resnet20),
         ("mnist-small", references.mnist_small),
         ("densenet100", references.densenet100),
@@ -146,7 +146,7 @@ def test_follows_the_shape_in_either_layout(probe, name, shape):
 @pytest.mark.parametrize(
     ("name", "build"),
     [
-        ("convnet", references.convnet),
+        ("convnet", networks.convnet),
         ("resnet18", lambda: torchvision.models.resnet18(num_classes=10)),
         ("densenet100", references.densenet100),
     ],

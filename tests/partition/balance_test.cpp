@@ -92,7 +92,7 @@ TEST(Balance, KeepsTiedLayersTogetherOrRefusesBeforeProfiling) {
   EXPECT_THAT([&] { balance(net, vector_batch(4), in_stages(5, "1f1b")); },
               throws<InvalidArgument>("at most 4 stages"));
   EXPECT_EQ(calls, 0);
-  EXPECT_THAT(balance(net, vector_batch(4), in_stages(2)).balance, ElementsAre(3, 1));
+  EXPECT_THAT(balance(net, vector_batch(4), in_stages(2, "pipedream")).balance, ElementsAre(3, 1));
   EXPECT_THAT(balance(net, vector_batch(4), in_stages(4, "1f1b")).balance, ElementsAre(1, 1, 1, 1));
 }
 

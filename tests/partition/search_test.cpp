@@ -315,6 +315,22 @@ TEST(ProfileFile, OpensFormat1AndSurvivesARoundTrip) {
   EXPECT_EQ(profile_from_json(to_json(profile)), profile);
 }
 
+TEST(ProfileFile, OpensFormat2) {
+  const Profile profile = profile_from_json(R"({"format": "millrace-profile", "format_version": 2,
+    "model": "", "batch_size": 1, "rows": 1, "trains": true, "channels_last": false, "input_bytes": 4,
+    "links": [{"from": "cpu", "to": "cpu", "latency": 0, "bandwidth": 1, "copies": false}],
+    "shared_buffers": [], "tied_weights": [],
+    "layers": [{"name": "a", "parameters": 1, "parameter_bytes": 4, "gradient_bytes": 4,
+      "optimizer_bytes": 8, "cut_bytes": 4, "cut_gradient_bytes": 4}],
+    "devices": [{"name": "cpu", "device": "cpu", "threads": 1, "memory_bytes": 99, "overhead": 0,
+      "fixed_share": 0, "layers": [{"forward": 1, "backward": 2, "backward_input": 1,
+      "backward_weights": 1, "update": 1, "copy": 1, "activation_bytes": 4, "unsaved_cut_bytes": 4,
+      "workspace_bytes": 4, "dropped_bytes": 0, "compiled": true, "deferred_bytes": 8}]}]})");
+  EXPECT_TRUE(profile.devices.at(0).layers.at(0).compiled);
+  EXPECT_EQ(profile.devices.at(0).layers.at(0).deferred_bytes, 8);
+  EXPECT_EQ(profile_from_json(to_json(profile)), profile);
+}
+
 TEST(ProfileFile, NamesTheDamagedField) {
   const std::vector<std::array<std::string, 3>> damages{
       {"millrace-profile", "millrace-plan", "\"format\""},

@@ -2,6 +2,8 @@ millrace_add_tests(millrace-runtime-tests
   SOURCES
     audit_test.cpp
     checkpoint_test.cpp
+    compiled_property_test.cpp
+    compiled_test.cpp
     cuts_test.cpp
     deferred_test.cpp
     determinism_test.cpp
@@ -31,6 +33,9 @@ millrace_add_tests(millrace-runtime-tests
   DEPENDS millrace_test_support
   EXCEPT Ranks.*)
 millrace_unity(millrace-runtime-tests)
+# See tests/support/vector_widths.h. The warning is about passing vectors wider than the registers.
+millrace_add_microkernels(millrace-runtime-tests portable4 4 -O1)
+millrace_add_microkernels(millrace-runtime-tests portable16 16 -O1 -Wno-psabi)
 
 set(across_processes Ranks.* DeferredWeights.* LoadingRows.* */VShaped.* */Replicas.* *Crossing.* Property.* Online.* LateLabels.*
   */BadGradient.* */Rule.HoldsAtEveryCut* */Rule.HoldsForStreams* */Rule.HoldsWhenTheBatch*

@@ -3,7 +3,6 @@
 
 #include <ATen/CPUGeneratorImpl.h>
 #include <ATen/Parallel.h>
-#include <ATen/Version.h>
 #include <ATen/core/Tensor.h>
 #include <ATen/ops/batch_norm.h>
 #include <ATen/ops/conv2d.h>
@@ -22,14 +21,16 @@
 #include <limits>
 #include <thread>
 
+#include "runtime/kernels/convolution.h"
 #include "runtime/kernels/own_kernels.h"
 #include "tests/support/dice.h"
+#include "tests/support/vector_widths.h"
 
 namespace millrace::test {
 namespace {
 
-/// Runs once with one thread and once with two.
-class Kernels : public testing::TestWithParam<int> {
+/// By the threads, and the lanes of a vector.
+class Kernels : public testing::TestWithParam<std::pair<int, int>> {
  protected:
   using Tensors = std::vector<at::Tensor>;
   using Function = std::function<Tensors(const Tensors&)>;
@@ -38,17 +39,21 @@ class Kernels : public testing::TestWithParam<int> {
   static constexpr float kInfinity = std::numeric_limits<float>::infinity();
 
   void SetUp() override {
-    if (!at::get_cpu_capability().starts_with("AVX")) {
-      GTEST_SKIP() << "The kernels need AVX2";
+    if (!kernels::has_microkernels()) {
+      GTEST_SKIP() << "There are no kernels for this processor";
     }
     ASSERT_TRUE(OwnKernels::available())
         << "This libtorch has taken the kernels' dispatch key; give own_kernels.cpp another";
-    at::set_num_threads(GetParam());
+    at::set_num_threads(GetParam().first);
   }
   void TearDown() override { at::set_num_threads(threads_before_); }
 
   static void for_each_seed(int cases, const std::function<void(Dice&)>& check) {
-    for (int seed = GetParam() * cases; seed < (GetParam() + 1) * cases && !HasFailure(); ++seed) {
+    const int first = (GetParam().first + GetParam().second) * cases;
+    // The portable vectors are slow.
+    for (int seed = first;
+         seed < first + (GetParam().second == 0 ? cases : (cases + 2) / 3) && !HasFailure();
+         ++seed) {
       SCOPED_TRACE("seed " + std::to_string(seed));
       Dice dice(seed);
       check(dice);
@@ -113,12 +118,12 @@ class Kernels : public testing::TestWithParam<int> {
   }
 
   static void expect_as_near(const at::Tensor& own, const at::Tensor& stock,
-                             const at::Tensor& exact) {
+                             const at::Tensor& exact, double factor = 4) {
     if (exact.numel() > 0) {
       const auto largest = [](const at::Tensor& x) { return x.abs().max().item<double>(); };
       // libtorch may be exact by luck, so a few roundings are always allowed.
       const double rounding = std::numeric_limits<float>::epsilon() * std::max(1.0, largest(exact));
-      EXPECT_LE(largest(own.sub(exact)), 4 * (largest(stock.sub(exact)) + rounding));
+      EXPECT_LE(largest(own.sub(exact)), factor * (largest(stock.sub(exact)) + rounding));
     }
   }
 
@@ -132,18 +137,19 @@ class Kernels : public testing::TestWithParam<int> {
   void check_convolution(Dice& dice, const at::Tensor& input, const at::Tensor& weight,
                          const std::vector<std::int64_t>& stride,
                          const std::vector<std::int64_t>& padding) {
+    const std::int64_t groups = input.size(1) / weight.size(1);
     SCOPED_TRACE(
         c10::str(input.sizes(), " * ", weight.sizes(), ", stride ", stride, ", padding ", padding));
     const at::Tensor bias = dice.one_in(2) ? noise({weight.size(0)}) : at::Tensor();
     const Function forward = [&](const Tensors& t) {
-      return Tensors{at::conv2d(t[0], t[1], t[2], stride, padding)};
+      return Tensors{at::conv2d(t[0], t[1], t[2], stride, padding, 1, groups)};
     };
     expect_agreement(forward, {input, weight, bias});
 
     const std::array wanted{!dice.one_in(5), !dice.one_in(5), dice.one_in(2)};
     const Function backward = [&](const Tensors& t) {
       return listed(at::convolution_backward(t[0], t[1], t[2], weight.size(0), stride, padding, 1,
-                                             false, 0, 1, wanted),
+                                             false, 0, groups, wanted),
                     wanted);
     };
     expect_agreement(backward,
@@ -152,16 +158,24 @@ class Kernels : public testing::TestWithParam<int> {
 
  private:
   int threads_before_ = at::get_num_threads();
-  at::Generator generator_ = at::detail::createCPUGenerator(GetParam());
+  at::Generator generator_ = at::detail::createCPUGenerator(GetParam().first);
+  VectorWidth width_{GetParam().second};
 };
 
-INSTANTIATE_TEST_SUITE_P(Threads, Kernels, testing::Values(1, 2),
-                         testing::PrintToStringParamName());
+INSTANTIATE_TEST_SUITE_P(ThreadsAndLanes, Kernels,
+                         testing::Values(std::pair(1, 0), std::pair(2, 0), std::pair(1, 4),
+                                         std::pair(2, 16)),
+                         [](const auto& each) {
+                           return c10::str(each.param.first, "_", each.param.second);
+                         });
 
 TEST_P(Kernels, ConvolveRandomShapes) {
   for_each_seed(100, [&](Dice& dice) {
     std::vector<std::int64_t> input{dice.between(1, 5), some_channels(dice)};
     std::vector<std::int64_t> weight{some_channels(dice), input[1]};
+    if (dice.one_in(5)) {
+      weight = {input[1], 1};
+    }
     std::vector<std::int64_t> stride;
     std::vector<std::int64_t> padding;
     for (int axis = 0; axis < 2; ++axis) {
@@ -189,6 +203,36 @@ TEST_P(Kernels, ConvolveShapesThatSuitWinograd) {
   });
 }
 
+TEST_P(Kernels, ConvolveByLargePatchesWithAtMostTwiceTheRounding) {
+  for_each_seed(20, [&](Dice& dice) {
+    const int padding = dice.between(0, 2);
+    const kernels::Geometry g{dice.between(2, 8),
+                              16 * dice.between(1, 5),
+                              16 * dice.between(1, 5),
+                              {dice.between(7, 24), 3, 1, padding},
+                              {dice.between(7, 24), 3, 1, padding}};
+    const at::Tensor input = noise({g.images, g.channels, g.y.input, g.x.input}).relu();
+    const at::Tensor weight = noise({g.filters, g.channels, 3, 3});
+    const at::Tensor gradient = noise({g.images, g.filters, g.y.output(), g.x.output()});
+    const Function passes = [&](const Tensors& t) {
+      Tensors results = listed(at::convolution_backward(t[2], t[0], t[1], g.filters, 1, padding, 1,
+                                                        false, 0, 1, {true, true, false}));
+      return Tensors{at::conv2d(t[0], t[1], {}, 1, at::IntArrayRef{padding}), results[0],
+                     results[1]};
+    };
+    const Tensors exact = call(passes, {input, weight, gradient}, at::kDouble, /*own=*/false);
+    const Tensors stock = call(passes, {input, weight, gradient}, at::kFloat, /*own=*/false);
+    const std::array<Tensors, 3> operands{{{input, weight}, {gradient, weight}, {gradient, input}}};
+    for (int pass = 0; pass < 3; ++pass) {
+      const at::Tensor own = stock[pass].clone(at::MemoryFormat::ChannelsLast).fill_(kNan);
+      kernels::plan_convolution(g, static_cast<kernels::Pass>(pass), /*allows_large_patches=*/true)(
+          operands[pass][0].const_data_ptr<float>(), operands[pass][1].const_data_ptr<float>(),
+          {own.mutable_data_ptr<float>()});
+      expect_as_near(own, stock[pass], exact[pass], /*factor=*/8);
+    }
+  });
+}
+
 TEST_P(Kernels, ConvolveShapesOfSeveralBlocks) {
   for_each_seed(2, [&](Dice& dice) {
     check_convolution(dice, noise({5, 3, 33, 31}), noise({6, 3, 5, 5}), {1, 1}, {2, 2});
@@ -197,6 +241,10 @@ TEST_P(Kernels, ConvolveShapesOfSeveralBlocks) {
     check_convolution(dice, noise({5, 530, 1, 1}), noise({90, 530, 3, 3}), {1, 1}, {1, 1});
     check_convolution(dice, noise({1, 16, 1, 3000}), noise({16, 16, 1, 3}), {1, 1}, {0, 1});
     check_convolution(dice, noise({6, 200, 8, 8}), noise({40, 200, 1, 1}), {1, 1}, {0, 0});
+    check_convolution(dice, noise({2, 512, 17, 16}), noise({270, 512, 1, 1}), {1, 1}, {0, 0});
+    check_convolution(dice, noise({3, 140, 5, 5}), noise({90, 140, 3, 3}), {2, 2}, {1, 1});
+    check_convolution(dice, noise({20, 3, 40, 40}), noise({32, 3, 3, 3}), {2, 2}, {1, 1});
+    check_convolution(dice, noise({3, 70, 30, 30}), noise({70, 1, 5, 5}), {1, 1}, {2, 2});
   });
 }
 
@@ -333,6 +381,20 @@ TEST_P(Kernels, TakeSmallConvolutionsAndLeaveLargeOnes) {
   at::conv2d(noise({1, 16, 32, 32}), noise({16, 16, 3, 3}));
   EXPECT_EQ(OwnKernels::calls(), calls_before + 1);
   at::conv2d(noise({1, 32, 96, 96}), noise({32, 32, 5, 5}));
+  EXPECT_EQ(OwnKernels::calls(), calls_before + 1);
+}
+
+TEST_P(Kernels, TakeTheConvolutionsWhoseGradientCrashesLibtorch) {
+  const Tensors arguments{noise({16, 30, 160, 160}), noise({16, 3, 320, 320}),
+                          noise({30, 3, 1, 1})};
+  const Function weight_gradient = [](const Tensors& t) {
+    return listed(at::convolution_backward(t[0], t[1], t[2], 30, /*stride=*/2, 0, /*dilation=*/2,
+                                           false, 0, 1, {false, true, false}));
+  };
+  const at::Tensor exact = call(weight_gradient, arguments, at::kDouble, /*own=*/false)[1];
+  const OwnKernels kernels(/*enabled=*/true);
+  const std::int64_t calls_before = OwnKernels::calls();
+  EXPECT_TRUE(weight_gradient(arguments)[1].to(at::kDouble).allclose(exact, 1e-5, 1e-2));
   EXPECT_EQ(OwnKernels::calls(), calls_before + 1);
 }
 

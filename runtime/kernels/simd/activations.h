@@ -30,7 +30,7 @@ MILLRACE_INLINE Vector hardsigmoid_backward(Vector gradient, Vector x) {
 MILLRACE_INLINE Vector hardswish(Vector x) { return x * hardsigmoid(x); }
 
 MILLRACE_INLINE Vector hardswish_backward(Vector gradient, Vector x) {
-  return x > -3 ? (x < 3 ? gradient * fma(2 * kSixth, x, splat(0.5F)) : gradient) : Vector{};
+  return x <= -3 ? Vector{} : (x >= 3 ? gradient : gradient * fma(2 * kSixth, x, splat(0.5F)));
 }
 
 template <Activation Kind>

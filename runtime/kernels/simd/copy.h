@@ -42,39 +42,58 @@ MILLRACE_INLINE auto load_quads(const float* from, Index stride) {
   }
 }
 
+/// The lane of two joined vectors from which `shuffle_quads` fills a lane.
+constexpr int source_of(int lane, int lanes, std::array<int, 4> picks) {
+  return (lane / 4 * 4) + (picks[lane % 4] % 4) + (picks[lane % 4] / 4 * lanes);
+}
+
 /// In each group of four lanes, picks four of the eight that `a` and `b` have there.
-template <int... Picks>
-MILLRACE_INLINE Vector shuffle_quads(Vector a, Vector b) {
-  constexpr auto kSource = [](int lane) {
-    const int pick = std::array{Picks...}[lane % 4];
-    return (lane / 4 * 4) + (pick % 4) + (pick / 4 * static_cast<int>(kLanes));
+template <int... Picks, class Floats, int... Lane>
+MILLRACE_INLINE Floats shuffle_quads(Floats a, Floats b,
+                                     std::integer_sequence<int, Lane...> /*lanes*/) {
+  return __builtin_shufflevector(
+      a, b, std::integral_constant<int, source_of(Lane, sizeof...(Lane), {Picks...})>::value...);
+}
+
+/// Turns four columns of `Rows` rows into four rows.
+template <int Rows>
+MILLRACE_INLINE void transpose_columns(const float* from, Index stride, float* to,
+                                       Index to_stride) {
+  constexpr auto kAll = std::make_integer_sequence<int, Rows>();
+  const auto quads = [&](Index row) { return load_quads<Rows / 4>(from + (row * stride), stride); };
+  const auto put = [&](Index row, auto floats) {
+    std::memcpy(to + (row * to_stride), &floats, sizeof floats);
   };
-  return [&]<int... Lane>(std::integer_sequence<int, Lane...>) {
-    return __builtin_shufflevector(a, b, std::integral_constant<int, kSource(Lane)>::value...);
-  }(std::make_integer_sequence<int, kLanes>());
+  const auto upper_left = shuffle_quads<0, 4, 1, 5>(quads(0), quads(1), kAll);
+  const auto upper_right = shuffle_quads<0, 4, 1, 5>(quads(2), quads(3), kAll);
+  const auto lower_left = shuffle_quads<2, 6, 3, 7>(quads(0), quads(1), kAll);
+  const auto lower_right = shuffle_quads<2, 6, 3, 7>(quads(2), quads(3), kAll);
+  put(0, shuffle_quads<0, 1, 4, 5>(upper_left, upper_right, kAll));
+  put(1, shuffle_quads<2, 3, 6, 7>(upper_left, upper_right, kAll));
+  put(2, shuffle_quads<0, 1, 4, 5>(lower_left, lower_right, kAll));
+  put(3, shuffle_quads<2, 3, 6, 7>(lower_left, lower_right, kAll));
 }
 
 inline void transpose(const float* from, Index stride, Index rows, Index columns, float* to,
                       Index to_stride) {
-  const Index whole_rows = rows / kLanes * kLanes;
+  const Index whole_rows = rows / 4 * 4;
   const Index whole_columns = columns / 4 * 4;
-  // A line's worth of rows at a time, so that each line of the result is written in one go.
+  // In squares of a cache line's side, so that no line has to stay in the cache for long.
   for (Index top = 0; top < whole_rows; top += kPanelWidth) {
-    for (Index column = 0; column < whole_columns; column += 4) {
-      for (Index row = top; row < std::min(top + kPanelWidth, whole_rows); row += kLanes) {
-        const auto quads = [&](Index down) -> Vector {
-          return load_quads<kLanes / 4>(from + ((row + down) * stride) + column, stride);
-        };
-        const Vector upper_left = shuffle_quads<0, 4, 1, 5>(quads(0), quads(1));
-        const Vector upper_right = shuffle_quads<0, 4, 1, 5>(quads(2), quads(3));
-        const Vector lower_left = shuffle_quads<2, 6, 3, 7>(quads(0), quads(1));
-        const Vector lower_right = shuffle_quads<2, 6, 3, 7>(quads(2), quads(3));
-        float* const corner = to + (column * to_stride) + row;
-        store(corner, shuffle_quads<0, 1, 4, 5>(upper_left, upper_right));
-        store(corner + to_stride, shuffle_quads<2, 3, 6, 7>(upper_left, upper_right));
-        store(corner + (2 * to_stride), shuffle_quads<0, 1, 4, 5>(lower_left, lower_right));
-        store(corner + (3 * to_stride), shuffle_quads<2, 3, 6, 7>(lower_left, lower_right));
-      }
+    const Index bottom = std::min(top + kPanelWidth, whole_rows);
+    for (Index left = 0; left < whole_columns; left += kPanelWidth) {
+      const Index right = std::min(left + kPanelWidth, whole_columns);
+      Index row = top;
+      const auto transpose_rows = [&](auto count) __attribute__((always_inline)) {
+        for (; row + count() <= bottom; row += count()) {
+          for (Index column = left; column < right; column += 4) {
+            transpose_columns<count()>(from + (row * stride) + column, stride,
+                                       to + (column * to_stride) + row, to_stride);
+          }
+        }
+      };
+      transpose_rows(std::integral_constant<int, kLanes>());
+      transpose_rows(std::integral_constant<int, 4>());
     }
   }
   for (Index column = whole_rows < rows ? 0 : whole_columns; column < columns; ++column) {

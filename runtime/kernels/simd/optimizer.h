@@ -5,6 +5,12 @@
 
 namespace millrace::kernels::MILLRACE_TARGET {
 
+/// Without a gradient, a moment would decay to a subnormal number and stay there. Those are slow.
+MILLRACE_INLINE Vector flushed(Vector moment) {
+  constexpr std::int32_t kExponent = 0x7f800000;
+  return (reinterpret_cast<Integers>(moment) & kExponent) == 0 ? Vector{} : moment;
+}
+
 /// One pass over memory, which updates the weight and its state, and predicts the next weight.
 inline void step_optimizer(const OptimizerStep& shared) {
   // A copy, which the compiler knows that no store changes.
@@ -26,12 +32,12 @@ inline void step_optimizer(const OptimizerStep& shared) {
       first = fma(step.first_share, gradient - first, first);
       const Vector second = fma(gradient * step.second_share, gradient,
                                 load(step.second_moment + at, extent) * step.beta2);
-      keep(step.first_moment, first);
-      keep(step.second_moment, second);
+      keep(step.first_moment, flushed(first));
+      keep(step.second_moment, flushed(second));
       direction = first / fma(step.correction, sqrt(second), splat(step.epsilon));
     } else if (step.first_moment != nullptr) {
       const Vector velocity = fma(step.momentum, load(step.first_moment + at, extent), gradient);
-      keep(step.first_moment, velocity);
+      keep(step.first_moment, flushed(velocity));
       direction = step.nesterov ? fma(step.momentum, velocity, gradient) : velocity;
     }
     const Vector updated = fma(-step.rate, direction, old * step.shrinkage);

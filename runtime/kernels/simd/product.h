@@ -14,18 +14,9 @@ inline constexpr int kTileVectors = kLanes == 4 ? 4 : 2;
 /// A tile of one vector's width needs this many sums to keep the processor busy.
 inline constexpr int kNarrowTileRows = 8;
 
-MILLRACE_INLINE void fetch_some(Prefetch& prefetch) {
-  for (Index wanted = prefetch.lines_at_once * kPanelWidth;
-       wanted > 0 && !prefetch.pieces.empty();) {
-    std::span<const float>& piece = prefetch.pieces.front();
-    const Index count = std::min(wanted, std::ssize(piece));
-    for (Index at = 0; at < count; at += kPanelWidth) {
-      __builtin_prefetch(piece.data() + at, /*rw=*/0, /*locality=*/2);
-    }
-    piece = piece.subspan(count);
-    prefetch.pieces = prefetch.pieces.subspan(piece.empty() ? 1 : 0);
-    wanted -= count;
-  }
+/// Into the second-level cache.
+MILLRACE_INLINE void fetch(const float* line) {
+  __builtin_prefetch(line, /*rw=*/0, /*locality=*/2);
 }
 
 template <int Height, int Width>
@@ -40,15 +31,31 @@ struct Tile {
     }
   }
 
+  /// Meanwhile it fetches `lines`, for which there must be enough terms.
   MILLRACE_INLINE void add_terms(const Product& product, const Row (&rows)[Height], Index a,
-                                 const float* b, Index terms) {
+                                 const float* b, Index terms,
+                                 std::span<const float* const> lines = {}, Index terms_a_line = 0) {
     const Index a_step = product.a_step;
     const Index b_step = product.b_step;
     const Index vector_step = kLanes == kPanelWidth ? product.panel_step : kLanes;
-    for (const Index end = a + (terms * a_step); a != end; a += a_step, b += b_step) {
+    const Index end = a + (terms * a_step);
+    const auto add_term = [&]() __attribute__((always_inline)) {
       for_each([&](Vector& sum, int row, int vector) __attribute__((always_inline)) {
         sum = fma(rows[row].a[a], load(b + (vector * vector_step)), sum);
       });
+      a += a_step;
+      b += b_step;
+    };
+    for (const float* const line : lines) {
+      fetch(line);
+      // Unrolled, the loop would run out of registers.
+      const Index next = a + (terms_a_line * a_step);
+      do {
+        add_term();
+      } while (a != next);
+    }
+    while (a != end) {
+      add_term();
     }
   }
 
@@ -123,13 +130,10 @@ MILLRACE_INLINE void multiply_tile(const Product& product, const Row (&rows)[Hei
         __builtin_prefetch(rows[row].c + column + (Width * kLanes) + line, /*rw=*/1);
       }
     }
+    const int log_of_terms = product.prefetch->log_of_terms;
     for (const Run& run : product.runs) {
-      for (Index done = 0; done < run.terms; done += Prefetch::kTerms) {
-        fetch_some(*product.prefetch);
-        tile.add_terms(product, rows, run.a + (done * product.a_step),
-                       b + run.b + (done * product.b_step),
-                       std::min(Prefetch::kTerms, run.terms - done));
-      }
+      tile.add_terms(product, rows, run.a, b + run.b, run.terms,
+                     product.prefetch->take(run.terms >> log_of_terms), Index{1} << log_of_terms);
     }
   }
   tile.finish(product, rows, column);
@@ -217,7 +221,9 @@ inline void multiply_many(const Product& first, const Rows& first_rows, Index co
   Rows rows = first_rows;
   for (Index i = 0; i < count; ++i) {
     if (product.prefetch != nullptr) {
-      fetch_some(*product.prefetch);
+      for (const float* const line : product.prefetch->take(product.prefetch->at_once)) {
+        fetch(line);
+      }
     }
     rows.first = {first_rows.first.a + (i * steps[0]), first_rows.first.c + (i * steps[2])};
     product.b = first.b + (i * steps[1]);

@@ -42,8 +42,8 @@ struct SmallPatches {
 /// times less than with the paper's 1 and 2.
 struct LargePatches {
   static constexpr int kSide = 4;
-  static constexpr double kA = 0.625;
-  static constexpr double kB = 1 / kA;
+  static constexpr double kB = 1.5;
+  static constexpr double kA = 1 / kB;
   static constexpr double kA2 = kA * kA;
   static constexpr double kB2 = kB * kB;
   // One over the product of a point's distances to the others.
@@ -245,33 +245,46 @@ struct Transforms {
     }
   }
 
-  static void restore_output(const Geometry& g, Range patches, Points from,
+  static bool restore_output(const Geometry& g, Range patches, Points from,
                              const Epilogue& epilogue, float* output) {
     const bool is_plain = epilogue.bias == nullptr && epilogue.addend == nullptr && !epilogue.relu;
-    for_each_patch(g, patches, [&](const Square<kSide>& patch, Index row) {
-      const Points points{from.data + (row * g.filters), from.step};
-      const bool is_inside = patch.is_inside();
-      const Index corner = patch.offset(0, 0);
-      const Index across = patch.channels;
-      const Index down = patch.width * across;
-      if (is_plain && is_inside) {
-        restore<kSide, Patches::to_image>(
-            points, across, [&](int y, int x, Index filter, Vector value) {
-              store(output + corner + filter + (y * down) + (x * across), value);
-            });
-        return;
-      }
-      const auto finish = [&](int y, int x, Index filter,
-                              Vector value) __attribute__((always_inline)) {
-        if (is_inside || patch.has(y, x)) {
-          const Index at = corner + filter + (y * down) + (x * across);
-          value = epilogue.bias != nullptr ? value + load(epilogue.bias + filter) : value;
-          value = epilogue.addend != nullptr ? value + load(epilogue.addend + at) : value;
-          store(output + at, epilogue.relu ? at_least(value, Vector{}) : value);
-        }
-      };
-      restore<kSide, Patches::to_image>(points, across, finish);
-    });
+    // Each number in a window reaches one of its patch's corners.
+    Vector zero_if_finite{};
+    for_each_patch(
+        g, patches, [&](const Square<kSide>& patch, Index row) __attribute__((always_inline)) {
+          const bool is_inside = patch.is_inside();
+          const Index corner = patch.offset(0, 0);
+          const Index across = patch.channels;
+          const Index down = patch.width * across;
+          const auto restore_with = [&](const auto& finish) __attribute__((always_inline)) {
+            restore<kSide, Patches::to_image>(
+                {from.data + (row * across), from.step}, across,
+                [&](int y, int x, Index filter, Vector value) __attribute__((always_inline)) {
+                  if (y % (kSide - 1) == 0 && x % (kSide - 1) == 0) {
+                    zero_if_finite = fma(0, value, zero_if_finite);
+                  }
+                  finish(y, x, filter, corner + filter + (y * down) + (x * across), value);
+                });
+          };
+          if (is_plain && is_inside) {
+            restore_with(
+                [&](int, int, Index, Index at, Vector value) { store(output + at, value); });
+            return;
+          }
+          restore_with([&](int y, int x, Index filter, Index at,
+                           Vector value) __attribute__((always_inline)) {
+            if (is_inside || patch.has(y, x)) {
+              value = epilogue.bias != nullptr ? value + load(epilogue.bias + filter) : value;
+              value = epilogue.addend != nullptr ? value + load(epilogue.addend + at) : value;
+              store(output + at, epilogue.relu ? at_least(value, Vector{}) : value);
+            }
+          });
+        });
+    bool is_finite = true;
+    for (int lane = 0; lane < kLanes; ++lane) {
+      is_finite = is_finite && zero_if_finite[lane] == 0;
+    }
+    return is_finite;
   }
 
   static void transform_weight(const float* taps, Index tap_step, Index length, Points to) {
