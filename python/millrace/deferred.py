@@ -2,7 +2,6 @@
 
 import hashlib
 import inspect
-import warnings
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from functools import partial
@@ -171,10 +170,9 @@ def _initialisers(module: nn.Module, names: Sequence[str], seed: int) -> dict[st
             )
         sources[name] = by_memory.setdefault(memory, source)
     if missed := [n for n in names if 0 < recorder.counts[_memory_of(state[n])] < changes[n]]:
-        warnings.warn(
-            f"a constructor has initialised '{missed[0]}' in a way that cannot be repeated, so it "
-            "starts as its reset_parameters() sets it; move that code into init_weights()",
-            stacklevel=2,
+        raise InvalidArgument(
+            f"a constructor has initialised '{missed[0]}' in a way that cannot be repeated; move "
+            "that code into init_weights(), give `weights`, or make the model on the CPU"
         )
     return sources
 

@@ -1,6 +1,7 @@
 #include "runtime/kernels/operators.h"
 
 #include <ATen/EmptyTensor.h>
+#include <ATen/ops/native_group_norm_backward.h>
 #include <ATen/ops/threshold_backward.h>
 
 #include "runtime/kernels/arguments.h"
@@ -186,6 +187,23 @@ std::optional<ThreeTensors> native_batch_norm_backward(
       floats(output_gradient.contiguous(kChannelsLast)), nullptr,
       {floats(of_input), {floats(of_weight)}, {floats(of_bias)}});
   return ThreeTensors{of_input, of_weight, of_bias};
+}
+
+std::optional<ThreeTensors> native_group_norm_backward(
+    const at::Tensor& output_gradient, const at::Tensor& input, const at::Tensor& mean,
+    const at::Tensor& inverse_deviation, const OptionalTensor& weight, const c10::SymInt& images,
+    const c10::SymInt& channels, const c10::SymInt& pixels, std::int64_t groups,
+    std::array<bool, 3> wanted) {
+  if (wanted[0] || !input.is_cpu() ||
+      input.suggest_memory_format() == at::MemoryFormat::Contiguous) {
+    return std::nullopt;
+  }
+  // libtorch 2.11's channels-last kernel writes the input's gradient even if it has no memory.
+  ThreeTensors gradients = at::native_group_norm_backward_symint(
+      output_gradient, input, mean, inverse_deviation, weight, images, channels, pixels, groups,
+      {true, wanted[1], wanted[2]});
+  std::get<0>(gradients).reset();
+  return gradients;
 }
 
 std::optional<TwoTensors> max_pool2d_with_indices(const at::Tensor& input, at::IntArrayRef window,

@@ -42,6 +42,12 @@ std::optional<ThreeTensors> native_batch_norm_backward(
     const OptionalTensor& mean, const OptionalTensor& inverse_deviation, bool training,
     double epsilon, std::array<bool, 3> wanted);
 
+std::optional<ThreeTensors> native_group_norm_backward(
+    const at::Tensor& output_gradient, const at::Tensor& input, const at::Tensor& mean,
+    const at::Tensor& inverse_deviation, const OptionalTensor& weight, const c10::SymInt& images,
+    const c10::SymInt& channels, const c10::SymInt& pixels, std::int64_t groups,
+    std::array<bool, 3> wanted);
+
 std::optional<TwoTensors> max_pool2d_with_indices(const at::Tensor& input, at::IntArrayRef window,
                                                   at::IntArrayRef stride, at::IntArrayRef padding,
                                                   at::IntArrayRef dilation, bool ceil_mode);

@@ -7,6 +7,7 @@
 #include <ATen/ops/max_pool2d_with_indices_ops.h>
 #include <ATen/ops/native_batch_norm_backward_ops.h>
 #include <ATen/ops/native_batch_norm_ops.h>
+#include <ATen/ops/native_group_norm_backward_ops.h>
 #include <ATen/ops/threshold_backward_ops.h>
 #include <c10/util/ScopeExit.h>
 #include <torch/library.h>
@@ -84,6 +85,7 @@ TORCH_LIBRARY_IMPL(aten, Fake, library) {
   offer<ops::convolution_backward, kernels::convolution_backward>(library);
   offer<ops::native_batch_norm, kernels::native_batch_norm>(library);
   offer<ops::native_batch_norm_backward, kernels::native_batch_norm_backward>(library);
+  offer<ops::native_group_norm_backward, kernels::native_group_norm_backward>(library);
   offer<ops::max_pool2d_with_indices, kernels::max_pool2d_with_indices>(library);
   offer<ops::threshold_backward, kernels::threshold_backward>(library);
 }

@@ -22,7 +22,7 @@ struct Run {
 };
 
 /// Adds a run to a list, or lengthens the last one if this continues it.
-void append(auto& runs, const Run& run, Index a_step, Index b_step) {
+inline void append(auto& runs, const Run& run, Index a_step, Index b_step) {
   if (!runs.empty() && runs.back().a + (runs.back().terms * a_step) == run.a &&
       runs.back().b + (runs.back().terms * b_step) == run.b) {
     runs.back().terms += run.terms;

@@ -10,17 +10,19 @@ namespace millrace::kernels {
 
 Stencil::StripedAxis::StripedAxis(const Axis& axis, bool forward)
     : live(axis.live_taps()),
+      is_reversed(!forward),
       sources(forward ? axis.input : axis.output()),
       targets(forward ? axis.output() : axis.input) {
   for (Index target = 0; target < targets; ++target) {
     decltype(Stripe::taps) taps;
     Index first = 0;
-    for (Index tap = live.begin; tap < live.end; ++tap) {
+    for (Index index = 0; index < live.size(); ++index) {
+      const Index tap = tap_at(index);
       const Index source =
           forward ? axis.input_at(target, tap) : (target + axis.padding - tap) / axis.stride;
       if (Range{0, sources}.contains(source) && (forward || axis.input_at(source, tap) == target)) {
         first = taps.empty() ? source : first;
-        taps.push_back({tap - live.begin, source - first});
+        taps.push_back({index, source - first});
       }
     }
     terms += std::ssize(taps);
@@ -46,9 +48,9 @@ void Stencil::for_each_live_tap(const float* weight, const Block& block, const V
   const Index channel = (forward_ ? block.source_channels : block.target_channels).begin;
   const float* const corner = weight + (filter * g_.filter_size()) + channel;
   Index number = 0;
-  for (Index y = y_.live.begin; y < y_.live.end; ++y) {
-    for (Index x = x_.live.begin; x < x_.live.end; ++x) {
-      visit(number++, corner + (((y * g_.x.taps) + x) * g_.channels));
+  for (Index y = 0; y < y_.live.size(); ++y) {
+    for (Index x = 0; x < x_.live.size(); ++x) {
+      visit(number++, corner + (((y_.tap_at(y) * g_.x.taps) + x_.tap_at(x)) * g_.channels));
     }
   }
 }
@@ -61,7 +63,7 @@ std::span<const Run> Stencil::runs_of(const Stripe& rows, const Stripe& columns,
     for (const Tap& x : columns.taps) {
       const Index a = ((y.offset * x_.sources) + x.offset) * source_channels_;
       if (g_.is_depthwise) {
-        const Index tap = ((y_.live.begin + y.index) * g_.x.taps) + x_.live.begin + x.index;
+        const Index tap = (y_.tap_at(y.index) * g_.x.taps) + x_.tap_at(x.index);
         runs.push_back({a, tap * depth, 1});
       } else {
         append(runs, {a, ((y.index * x_.live.size()) + x.index) * depth * kPanelWidth, depth}, 1,

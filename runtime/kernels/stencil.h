@@ -42,7 +42,13 @@ class Stencil {
   struct StripedAxis {
     StripedAxis(const Axis& axis, bool forward);
 
+    /// The live taps go in the order of their sources, so that neighbours make one run.
+    [[nodiscard]] Index tap_at(Index index) const {
+      return is_reversed ? live.end - 1 - index : live.begin + index;
+    }
+
     Range live;
+    bool is_reversed;
     Index sources;
     Index targets;
     /// The taps of all targets together.

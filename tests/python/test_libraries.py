@@ -140,6 +140,30 @@ def test_three_stages_equal_eager_training(make):
     assert pipeline.plan.stages == 3
 
 
+def test_mobilenet_is_compiled_and_rounds_no_worse_than_pytorch():
+    model = torchvision.models.mobilenet_v3_small(num_classes=5, dropout=0.0)
+    stock, exact = copy.deepcopy(model), copy.deepcopy(model).double()
+    ((inputs, labels),) = images((8, 64))
+    batch = (inputs.float(), labels)
+    options = {"schedule": "1f1b", "microbatches": 1, "balance": [60, -1], "devices": "cpu"}
+    with millrace.Pipeline(
+        model, batch, loss=cross_entropy, optimizer=sgd(model), **options
+    ) as pipeline:
+        pipeline.push(*batch)
+        pipeline.drain()
+        stages = pipeline.stats().stages
+    assert [(each.compiled_passes, each.compile_obstacle) for each in stages] == [(1, "")] * 2
+    train_eagerly(stock, [batch], cross_entropy)
+    train_eagerly(exact, [(batch[0].double(), labels)], cross_entropy)
+
+    def error_of(other):
+        pairs = zip(other.parameters(), exact.parameters(), strict=True)
+        return torch.cat([(a - b).flatten() for a, b in pairs]).norm()
+
+    # A number that rounding moves across an activation's corner costs more than all other rounding.
+    assert error_of(model) <= max(4 * error_of(stock), 1e-3)
+
+
 @pytest.mark.parametrize("make", CASES)
 def test_online_learns(make):
     make_batches, loss, _ = CASES[make]

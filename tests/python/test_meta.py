@@ -59,13 +59,13 @@ class Initialised(nn.Sequential):
             nn.init.constant_(module.weight, 0.25)
 
 
-def test_a_constructors_initialisation_is_repeated_or_named():
+def test_a_constructors_initialisation_is_repeated_or_refused():
     with torch.device("meta"):
         known, unknown = Initialised(), nn.Sequential(nn.Linear(4, 4), nn.Linear(4, 3))
     nn.init.zeros_(unknown[1].weight)
     millrace.Pipeline(known, torch.ones(4, 4), devices="cpu").close()
     assert known[1].weight.eq(0.25).all()
-    with pytest.warns(UserWarning, match=r"initialised '1\.weight'"):
+    with pytest.raises(millrace.InvalidArgument, match=r"initialised '1\.weight'"):
         millrace.Pipeline(unknown, torch.ones(4, 4), devices="cpu").close()
 
 

@@ -93,6 +93,8 @@ Audited audit(const Net& net, Options options, const DeviceLayout& placement,
 class Ordering : public PerSchedule {
  protected:
   void expect_clean_everywhere(const std::function<Net()>& make, const std::vector<Batch>& stream) {
+    // As on a GPU, so that the bits are the same.
+    options_.compile = false;
     const Audited on_cpu = exercise(make(), options_, stream, system_backend(), at::kCPU);
     for (std::size_t i = 0; i < kPlacements.size(); ++i) {
       SCOPED_TRACE(testing::Message() << "placement " << i);

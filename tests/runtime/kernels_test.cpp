@@ -8,6 +8,7 @@
 #include <ATen/ops/conv2d.h>
 #include <ATen/ops/conv_transpose2d.h>
 #include <ATen/ops/convolution_backward.h>
+#include <ATen/ops/group_norm.h>
 #include <ATen/ops/max_pool2d.h>
 #include <ATen/ops/max_pool2d_with_indices.h>
 #include <ATen/ops/native_batch_norm.h>
@@ -396,6 +397,16 @@ TEST_P(Kernels, TakeTheConvolutionsWhoseGradientCrashesLibtorch) {
   const std::int64_t calls_before = OwnKernels::calls();
   EXPECT_TRUE(weight_gradient(arguments)[1].to(at::kDouble).allclose(exact, 1e-5, 1e-2));
   EXPECT_EQ(OwnKernels::calls(), calls_before + 1);
+}
+
+TEST_P(Kernels, GuardTheGroupNormThatCrashesLibtorch) {
+  const at::Tensor input = noise({2, 8, 5, 5});
+  const at::Tensor weight = noise({8}).set_requires_grad(true);
+  const auto gradient_for = [&](const at::Tensor& images) {
+    return torch::autograd::grad({at::group_norm(images, 2, weight).square().sum()}, {weight})[0];
+  };
+  const OwnKernels kernels(/*enabled=*/true);
+  EXPECT_TRUE(gradient_for(input).allclose(gradient_for(input.contiguous()), 1e-4));
 }
 
 TEST_P(Kernels, LeaveOtherCallsToLibtorch) {

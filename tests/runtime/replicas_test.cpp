@@ -134,6 +134,8 @@ TEST_P(Replicas, GoOnFromACheckpointOfAnotherNumber) {
 }
 
 TEST_P(Replicas, AreInOrderOnGpus) {
+  // As on a GPU, so that the bits are the same.
+  options_.compile = false;
   options_.clip_norm = 0.1;
   const std::vector<Batch> stream = image_batches({8, 8, 1, 8});
   const State expected = trained(conv_net(), {5, 5}, options_, stream);
