@@ -83,6 +83,7 @@ millrace_add_library(millrace_runtime
     compile/steps.cpp
     compile/view.cpp
     stage/chunk_state.cpp
+    stage/compilation.cpp
     stage/compiled_executor.cpp
     stage/eager_executor.cpp
     stage/gradients.cpp

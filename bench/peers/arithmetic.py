@@ -19,7 +19,7 @@ def operations_a_sample(workload: Workload) -> float:
     network, inputs = trainers.network_and_inputs(workload, {}, torch.device("cpu"))
     with torch.no_grad(), FlopCounterMode(display=False) as counter:
         network(inputs)
-    return 3 * counter.get_total_flops() / workload.batch_size
+    return 3 * float(counter.get_total_flops()) / workload.batch_size
 
 
 def product_rate(side: int = 2048, runs: int = 10) -> float:

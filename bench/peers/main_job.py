@@ -63,7 +63,7 @@ def train_peer(name: str, settings: Settings, data: Path, seed: int) -> float | 
     order = torch.cat([torch.randperm(len(images)) for _ in range(EPOCHS)])
     batches = order[: len(order) // size * size].split(size)
 
-    network = networks.convnet().to(memory_format=layout)  # type: ignore[call-overload]
+    network = networks.convnet().to(memory_format=layout)
     optimizer = trainers.adam(network)
     step = (trainers.compiled if name == COMPILED else trainers.eager)(network, settings, optimizer)
     optimizer.param_groups[0]["lr"] = 0

@@ -136,7 +136,7 @@ class Lowering {
   }
 
   bool add(const CallSite& call, float sign) {
-    const View counter = call.output();
+    const View& counter = call.output();
     if (counter.dtype == at::kLong && counter.numel() == 1 && !call.result(0) && !call.tensor(1)) {
       emit(Increment{std::llround(sign * call.number(1) * call.number(2))}, {counter}, {counter});
       return true;

@@ -7,9 +7,8 @@
 #include <algorithm>
 
 #include "runtime/compile/execution.h"
-#include "runtime/compile/recorder.h"
+#include "runtime/kernels/own_kernels.h"
 #include "runtime/model/autograd.h"
-#include "runtime/model/losses.h"
 #include "runtime/model/run.h"
 #include "runtime/util/errors.h"
 
@@ -18,24 +17,6 @@ namespace {
 
 /// Each costs a trial pass, which never pays if shapes do not come again.
 constexpr std::size_t kMostCompilations = 64;
-
-/// Copies with the same strides, even those with gaps or repeats.
-Packed strided_copy_of(Packed packed) {
-  for (at::Tensor& tensor : packed.tensors) {
-    const std::int64_t length = compile::View::of(tensor).extent() / tensor.element_size();
-    tensor = tensor.tensor_data()
-                 .as_strided({length}, {1})
-                 .clone()
-                 .as_strided(tensor.sizes(), tensor.strides())
-                 .tensor_data();
-  }
-  return packed;
-}
-
-Tensors joined(Tensors first, const Tensors& second) {
-  first.insert(first.end(), second.begin(), second.end());
-  return first;
-}
 
 /// Why layers cannot be compiled on that device and under these options, or else nothing.
 std::string compile_obstacle_in(std::span<const Layer> layers, const Options& options,
@@ -266,7 +247,15 @@ const Compilation* CompiledExecutor::prepare(const Microbatch& microbatch) {
     // The trial needs about as much memory.
     workspace_.release();
     try {
-      compilation = compile(microbatch, compilation);
+      compilation = compile_by_trial(spec_, state_, eager_,
+                                     {.input = microbatch.input,
+                                      .target = microbatch.target,
+                                      .rng = microbatch.rng,
+                                      .trains = microbatch.trains,
+                                      .has_loss = compiles_loss(microbatch),
+                                      .has_metric = false,
+                                      .wants_output = returns_output(microbatch)},
+                                     compilation);
     } catch (const LayerFailure& failure) {
       compilation = {};
       note_obstacle(fmt::format("in layer '{}', {}", failure.layer, failure.what()));
@@ -284,84 +273,6 @@ void CompiledExecutor::touch_memory(const Compilation& compilation) {
   for (const int parameter : compilation.parameters_with_gradients) {
     sums_.open(parameter, state_.data()[parameter]).zero_();
   }
-}
-
-Compilation CompiledExecutor::compile(const Microbatch& microbatch, const Compilation& previous) {
-  using compile::Role;
-  if (!std::ranges::all_of(joined(microbatch.input.tensors, microbatch.target.tensors),
-                           compile::is_plain)) {
-    throw compile::Obstacle("an input is not dense");
-  }
-  // A copy of such a buffer would have other strides.
-  if (!std::ranges::all_of(state_.buffers(), [](const at::Tensor& buffer) {
-        return compile::is_plain(buffer) && buffer.is_non_overlapping_and_dense();
-      })) {
-    throw compile::Obstacle("a buffer is not dense");
-  }
-  const Microbatch trial{.input = strided_copy_of(microbatch.input),
-                         .target = strided_copy_of(microbatch.target),
-                         .rng = microbatch.rng,
-                         .trains = microbatch.trains,
-                         .has_loss = compiles_loss(microbatch),
-                         .has_metric = false};
-  Compilation made{.has_loss = trial.has_loss};
-  bool is_as_before = false;
-  compile::Recorder recorder;
-  Tensors buffers = cloned(state_.buffers());
-  state_.with_buffers(buffers, [&] {
-    recorder.declare(Role::input, joined(trial.input.tensors, trial.target.tensors));
-    recorder.declare(Role::parameter, state_.data());
-    recorder.declare(Role::state, state_.buffers());
-    const Tensors buffers_before = detached(state_.buffers());
-    ForwardPass pass;
-    recorder.watch([&] { pass = eager_.forward(trial); });
-    if (!std::ranges::equal(buffers_before, state_.buffers(), &at::Tensor::is_alias_of)) {
-      throw compile::Obstacle("a layer gives its buffer new memory");
-    }
-    Tensors results;
-    if (returns_output(microbatch)) {
-      results = pass.output.tensors;
-      made.output = pass.output.packing;
-    }
-    if (trial.has_loss) {
-      require_no_parameters_in_loss(pass.loss, unpack(pass.output), spec_.model, state_.leaves());
-      results.push_back(pass.loss);
-      made.loss_has_gradient = pass.loss.requires_grad();
-    }
-    recorder.end_pass(results);
-    made.fingerprint = recorder.fingerprint();
-    is_as_before = previous.executable && previous.fingerprint == made.fingerprint &&
-                   !(trial.trains && recorder.has_run_without_autograd());
-    if (!trial.trains || is_as_before) {
-      return;
-    }
-
-    made.stray_leaves = pass.activations->stray_leaves();
-    const Tensors seeds = unit_seeds(pass.activations->outputs());
-    recorder.declare(Role::seed, joined(Tensors(results.size() - seeds.size()), seeds));
-    results.clear();
-    const auto collect = [&](std::span<const int> parameters, const Tensors& gradients) {
-      for (std::size_t i = 0; i < gradients.size(); ++i) {
-        if (gradients[i].defined()) {
-          recorder.add_gradient(parameters[i], state_.data()[parameters[i]], gradients[i]);
-          made.parameters_with_gradients.push_back(parameters[i]);
-        }
-      }
-    };
-    const std::shared_ptr<Activations> activations = std::exchange(pass, {}).activations;
-    recorder.watch([&] { results = activations->backward(seeds, collect); });
-    recorder.end_pass(results);
-  });
-  compile::Graph graph = recorder.finish();
-  if (is_as_before) {
-    made = previous;
-    made.is_in_doubt = false;
-  } else {
-    made.executable = std::make_shared<const compile::Executable>(
-        std::move(graph),
-        compile::Executable::Settings{spec_.channels_last, spec_.schedule->splits_backward});
-  }
-  return made;
 }
 
 void CompiledExecutor::note_obstacle(const std::string& obstacle) {

@@ -1,37 +1,13 @@
 #pragma once
 
 #include <atomic>
-#include <map>
-#include <memory>
 #include <mutex>
 
-#include "runtime/compile/executable.h"
 #include "runtime/compile/workspace.h"
-#include "runtime/stage/eager_executor.h"
+#include "runtime/stage/compilation.h"
 #include "runtime/stage/gradients.h"
 
 namespace millrace {
-
-/// What has become of compiling a chunk for one kind of micro-batch.
-struct Compilation {
-  /// Null if the passes run eagerly.
-  std::shared_ptr<const compile::Executable> executable{};
-  /// The executable's results are the output's tensors, unless the packing is empty, and then the
-  /// loss, if it has that.
-  Packing output{};
-  bool has_loss = false;
-  bool loss_has_gradient = false;
-  Tensors stray_leaves{};
-  std::vector<int> parameters_with_gradients{};
-
-  /// Of the recorded forward pass.
-  std::size_t fingerprint = 0;
-  /// Whether the user may have changed the layers since that was last compared.
-  bool is_in_doubt = false;
-};
-
-/// By the micro-batch's shapes and the layers' modes.
-using Compilations = std::map<std::vector<std::int64_t>, Compilation>;
 
 /// Runs a chunk from lists of kernel calls, which it compiles for each shape from a trial pass of
 /// an EagerExecutor. That one also runs whatever cannot be compiled.
@@ -63,9 +39,6 @@ class CompiledExecutor final : public StageExecutor {
   [[nodiscard]] bool returns_output(const Microbatch& microbatch) const;
   void find_key(const Microbatch& microbatch);
 
-  /// Records a trial pass, and leaves the chunk as it was. If the forward pass is that of
-  /// `previous`, that is the result. Throws whatever stands in the way.
-  Compilation compile(const Microbatch& microbatch, const Compilation& previous);
   void note_obstacle(const std::string& obstacle);
 
   const ChunkSpec& spec_;

@@ -91,6 +91,11 @@ Value unpack(const Packed& packed) {
   return {packed.packing.form, std::move(placed)};
 }
 
+Tensors joined(Tensors first, const Tensors& second) {
+  first.insert(first.end(), second.begin(), second.end());
+  return first;
+}
+
 Tensors detached(const Tensors& tensors) {
   Tensors result;
   result.reserve(tensors.size());

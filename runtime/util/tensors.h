@@ -39,6 +39,8 @@ Value unpack(const Packed& packed);
 /// Whether both have the same packing, shapes, dtypes and devices.
 bool is_like(const Packed& a, const Packed& b);
 
+Tensors joined(Tensors first, const Tensors& second);
+
 /// The same memory, outside any autograd graph.
 Tensors detached(const Tensors& tensors);
 

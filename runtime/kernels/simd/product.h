@@ -39,23 +39,22 @@ struct Tile {
     const Index b_step = product.b_step;
     const Index vector_step = kLanes == kPanelWidth ? product.panel_step : kLanes;
     const Index end = a + (terms * a_step);
-    const auto add_term = [&]() __attribute__((always_inline)) {
-      for_each([&](Vector& sum, int row, int vector) __attribute__((always_inline)) {
-        sum = fma(rows[row].a[a], load(b + (vector * vector_step)), sum);
-      });
-      a += a_step;
-      b += b_step;
+    const auto add_terms_until = [&](Index stop) __attribute__((always_inline)) {
+      // Unrolled, the loop would run out of registers.
+      do {
+        for_each([&](Vector& sum, int row, int vector) __attribute__((always_inline)) {
+          sum = fma(rows[row].a[a], load(b + (vector * vector_step)), sum);
+        });
+        a += a_step;
+        b += b_step;
+      } while (a != stop);
     };
     for (const float* const line : lines) {
       fetch(line);
-      // Unrolled, the loop would run out of registers.
-      const Index next = a + (terms_a_line * a_step);
-      do {
-        add_term();
-      } while (a != next);
+      add_terms_until(a + (terms_a_line * a_step));
     }
-    while (a != end) {
-      add_term();
+    if (a != end) {
+      add_terms_until(end);
     }
   }
 
@@ -162,7 +161,7 @@ template <int Highest, class Visit>
 MILLRACE_INLINE void for_each_height(Range rows, const Visit& visit) {
   Index rest = rows.size() % Highest;
   // A low tile has too few sums to keep the processor busy, so it shares with the one before.
-  if (rest > 0 && rest < Highest - 2 && rows.size() > Highest) {
+  if (Range{1, Highest - 2}.contains(rest) && rows.size() > Highest) {
     rest += Highest;
   }
   if (rest < rows.size()) {
