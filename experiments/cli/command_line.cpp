@@ -101,12 +101,12 @@ void check_combinations(const Config& config, Program program) {
       refuse_beside(flag, {"--resolution", "--input-shape", "--outputs"});
     }
   }
-  refuse_beside("--profile", {"--dtype",     "--depth",          "--pool-every",   "--resolution",
-                              "--outputs",   "--input-shape",    "--dataset",      "--data",
-                              "--seed",      "--threads",        "--link",         "--layout",
-                              "--optimizer", "--momentum",       "--weight-decay", "--mode",
-                              "--seconds",   "--trace",          "--cuda-graphs",  "--kernels",
-                              "--tf32",      "--cudnn-benchmark"});
+  refuse_beside("--profile", {"--dtype",     "--depth",       "--pool-every",     "--resolution",
+                              "--outputs",   "--input-shape", "--dataset",        "--data",
+                              "--seed",      "--threads",     "--link",           "--layout",
+                              "--optimizer", "--momentum",    "--weight-decay",   "--mode",
+                              "--seconds",   "--trace",       "--cuda-graphs",    "--kernels",
+                              "--executor",  "--tf32",        "--cudnn-benchmark"});
 }
 
 /// Whether the command line has this flag, or another that decides the same thing.

@@ -31,6 +31,11 @@ PassTimer timer_for(const DryRun& dry_run) {
           dry_run.options.cuda_graphs && graph_obstacle_in(dry_run.options) == nullptr};
 }
 
+/// Otherwise the cut decides which layers run compiled, and all are timed eagerly.
+bool is_static(const DryRun& dry_run) {
+  return std::ranges::all_of(dry_run.layers, &Layer::is_static);
+}
+
 /// What each measurement of one layer includes, but a stage pays at most once for all of its own.
 struct Overheads {
   double waiting = kLongest;
@@ -42,9 +47,8 @@ struct Overheads {
 
 Overheads measure_overheads(const DryRun& dry_run) {
   // Two, so that the first does not end in the loss.
-  const bool is_static = std::ranges::all_of(dry_run.layers, &Layer::is_static);
   const std::vector<Layer> identities(
-      2, {.name = "identity", .forward = std::identity(), .is_static = is_static});
+      2, {.name = "identity", .forward = std::identity(), .is_static = is_static(dry_run)});
   std::vector<Compilations> compilations(identities.size());
   const Packed input{{.places = {0}, .requires_grad = {true}}, {at::ones({1}, dry_run.memory)}};
   LayerRun nothing({identities, dry_run.sample, dry_run.options, dry_run.stream, dry_run.memory,
@@ -118,7 +122,7 @@ std::vector<LayerCost> least_times(DryRun dry_run, const Overheads& overheads, b
                                    int fewest_runs) {
   using Clock = std::chrono::steady_clock;
   std::vector<Compilations> compilations(dry_run.layers.size());
-  dry_run.compilations = &compilations;
+  dry_run.compilations = is_static(dry_run) ? &compilations : nullptr;
   PassTimer timer = timer_for(dry_run);
   const Clock::time_point start = Clock::now();
   std::vector<LayerCost> least = time_layers(dry_run, timer, split_backward);

@@ -101,6 +101,7 @@ double ChunkCost::seconds(Op op) const {
       return time_scale_ * seconds_.backward_weights + summing;
     case Op::update:
       // With libtorch's optimizers, a trial step copies the weights, the gradients and the state.
+      // The profile does not tell whose optimizer runs, but a compiled chunk mostly has millrace's.
       return seconds_.update + (weight_stash_ > 0 ? seconds_.copy : 0) +
              trial_steps_ * (seconds_.update + (is_compiled_ ? 0 : 4 * seconds_.copy));
     case Op::reduce:

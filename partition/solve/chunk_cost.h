@@ -62,8 +62,8 @@ class ChunkCost {
   /// The most that one micro-batch needs on its way back, as its activations give way to gradients.
   double sweep_ = 0;
 
-  /// Whether all layers so far are. The gradients' memory is then there throughout, and each
-  /// micro-batch in flight has as much as any needs.
+  /// Whether all layers so far are compiled. The gradients' memory is then there throughout, and
+  /// each micro-batch in flight keeps the most memory that it ever needs.
   bool is_compiled_ = true;
   double deferred_ = 0;
   /// Like `activations_` and `sweep_`, for a compiled chunk.

@@ -12,8 +12,8 @@ namespace millrace {
 struct Compilation {
   /// Null if the passes run eagerly.
   std::shared_ptr<const compile::Executable> executable{};
-  /// The executable's results are the output's tensors, unless the packing is empty, and then the
-  /// loss, if it has that.
+  /// The executable gives the output's tensors (none if this is empty), then the loss if
+  /// `has_loss`.
   Packing output{};
   bool has_loss = false;
   bool loss_has_gradient = false;

@@ -24,7 +24,7 @@ std::string compile_obstacle_in(std::span<const Layer> layers, const Options& op
   if (!device.is_cpu()) {
     return "only CPU stages are compiled";
   }
-  if (!options.compile || !options.own_kernels) {
+  if (!options.compile || !options.own_kernels || options.cuda_graphs) {
     return "the options turn compiling off";
   }
   if (!OwnKernels::available()) {

@@ -17,6 +17,7 @@ namespace millrace {
 class CompiledExecutor final : public StageExecutor {
  public:
   /// The passes add the parameters' gradients to `sums` themselves, and collect those sums.
+  /// With `shared`, the compilations outlive the executor, as the profiler needs.
   CompiledExecutor(const ChunkSpec& spec, ChunkState& state, WeightStash& stash, Gradients& sums,
                    at::Device device, Compilations* shared = nullptr);
 

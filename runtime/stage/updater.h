@@ -97,7 +97,7 @@ class Updater {
   /// Adam's, unless the group has them.
   void make_counts(Group& group, at::Device memory);
 
-  /// `common` has what goes neither by the optimizer nor by the parameter.
+  /// Each parameter's step starts as a copy of `common`.
   void run_own_kernel(std::span<const at::Tensor> weights, std::span<const at::Tensor> gradients,
                       double lr, std::span<const at::Tensor> predicted,
                       const kernels::OptimizerStep& common);

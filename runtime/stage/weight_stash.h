@@ -106,8 +106,8 @@ class WeightStash {
   Copy predicted_;
   double lookahead_ = 0;
   bool is_amended_ = false;
-  /// The pending updates of the first prediction since the last update, which the next is likely to
-  /// have too. 0 if there has been none.
+  /// How many updates were pending at the first prediction since the last update, or 0. The next
+  /// update predicts for as many.
   int first_pending_ = 0;
   /// The pending updates that the latest version's borrowed weights were predicted for; empty if
   /// that prediction is outdated.

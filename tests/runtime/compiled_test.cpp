@@ -318,6 +318,23 @@ TEST_F(Compiled, RefusesAnOutputThatTheNextStageHasOverwritten) {
                                  "needs has been modified by an inplace operation"));
 }
 
+TEST_F(Compiled, UpdatesAnEmbeddingWithUnusedRowsAsLibtorchDoes) {
+  std::vector<Batch> stream;
+  for (const int tokens : {2, 5, 1, 1, 8, 3}) {
+    stream.push_back({at::randint(tokens, {4}, at::kLong), at::randint(kClasses, {4}, at::kLong)});
+  }
+  for (const Optimizer& optimizer : {Optimizer(Adam{.lr = 0.01}), Optimizer(AdamW{.lr = 0.01})}) {
+    const auto state_under = [&](bool own_kernels) {
+      Options options = options_for("online");
+      options.optimizer = optimizer;
+      options.own_kernels = own_kernels;
+      return trained(Net(at::kFloat).embedding(10, 32).linear(32, kClasses), {1, 1}, options,
+                     stream);
+    };
+    EXPECT_TRUE(near(state_under(true), state_under(false), 5e-6));
+  }
+}
+
 TEST_F(Compiled, UpdatesAndPredictsAsLibtorchDoes) {
   const std::vector<Optimizer> optimizers{Adam{.lr = 0.01, .weight_decay = 0.1},
                                           AdamW{.lr = 0.01, .weight_decay = 0.1}, SGD{.lr = 0.1},

@@ -15,6 +15,8 @@ MILLRACE_INLINE Vector flushed(Vector moment) {
 inline void step_optimizer(const OptimizerStep& shared) {
   // A copy, which the compiler knows that no store changes.
   const OptimizerStep step = shared;
+  // Whether Adam leaves a weight as it is while that has had no gradient.
+  const bool can_rest = step.shrinkage == 1 && step.epsilon > 0;
   for_each_vector(step.count, [&](Index at, auto extent) __attribute__((always_inline)) {
     const auto keep = [&](float* state, Vector value) {
       if (!step.is_trial) {
@@ -29,9 +31,18 @@ inline void step_optimizer(const OptimizerStep& shared) {
     Vector direction = gradient;
     if (step.second_moment != nullptr) {
       Vector first = load(step.first_moment + at, extent);
+      const Vector squares = load(step.second_moment + at, extent);
+      // As for an embedding's unused rows, and for taps that only ever meet padding.
+      if (can_rest &&
+          is_zero(reinterpret_cast<Integers>(gradient) | reinterpret_cast<Integers>(first) |
+                  reinterpret_cast<Integers>(squares))) {
+        if (step.predicted != nullptr) {
+          store(step.predicted + at, old, extent);
+        }
+        return;
+      }
       first = fma(step.first_share, gradient - first, first);
-      const Vector second = fma(gradient * step.second_share, gradient,
-                                load(step.second_moment + at, extent) * step.beta2);
+      const Vector second = fma(gradient * step.second_share, gradient, squares * step.beta2);
       keep(step.first_moment, flushed(first));
       keep(step.second_moment, flushed(second));
       direction = first / fma(step.correction, sqrt(second), splat(step.epsilon));

@@ -68,6 +68,22 @@ MILLRACE_INLINE Vector sqrt(Vector x) {
 #endif
 }
 
+/// Whether no bit is set.
+MILLRACE_INLINE bool is_zero(Integers bits) {
+#if defined(MILLRACE_AVX512)
+  return _mm512_test_epi32_mask(reinterpret_cast<__m512i>(bits), reinterpret_cast<__m512i>(bits)) ==
+         0;
+#elif defined(MILLRACE_AVX2)
+  return _mm256_testz_si256(reinterpret_cast<__m256i>(bits), reinterpret_cast<__m256i>(bits)) != 0;
+#else
+  std::int32_t any = 0;
+  for (int lane = 0; lane < kLanes; ++lane) {
+    any |= bits[lane];
+  }
+  return any == 0;
+#endif
+}
+
 // As in libtorch, these keep a NaN in `x`.
 MILLRACE_INLINE Vector at_least(Vector x, Vector low) { return low > x ? low : x; }
 MILLRACE_INLINE Vector at_most(Vector x, Vector high) { return high < x ? high : x; }

@@ -111,7 +111,7 @@ bool is_tensor_operator(const c10::OperatorHandle& op) {
          std::ranges::none_of(op.schema().arguments(), is_free_text);
 }
 
-/// These do so without an operator, and so unseen. They take lengths or places as a tensor.
+/// These take lengths or places as a tensor, and read them without calling `item`.
 bool reads_values_unseen(const std::string& name) {
   return name.ends_with(".data") || name.ends_with("_sequence") ||
          name.starts_with("aten::ctc_loss") || name.ends_with(".tensor_indices_or_sections");
