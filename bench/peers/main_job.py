@@ -36,7 +36,7 @@ def train_millrace(programs: Path, data: Path, seed: int) -> float | None:
             f"--seed {seed} --target-accuracy {ACCURACY} --eval-every {SAMPLES_BETWEEN_TESTS}"
         )
         command = [str(programs / "millrace-train"), "--data", str(data), "--out", out]
-        subprocess.run([*command, *flags.split()], check=True, stdout=subprocess.DEVNULL)
+        subprocess.run([*command, *flags.split()], check=True, capture_output=True)
         seconds: float | None = json.loads(Path(out, "summary.json").read_text())[
             "seconds_to_target"
         ]

@@ -23,8 +23,9 @@ StepTimes time_steady_state(AnyPipeline& pipeline, std::span<const Batch> batche
   };
   std::vector<Clock::time_point> accepted;
   std::vector<Clock::time_point> finished;
+  const std::int64_t completed_before = pipeline.stats().completed;
   const auto pop_all = [&] {
-    const bool awaits_first = finished.empty() && pipeline.stats().completed > 0;
+    const bool awaits_first = finished.empty() && pipeline.stats().completed > completed_before;
     while (const std::optional<Result> result = pipeline.pop({})) {
       finished.push_back(result->finished);
     }

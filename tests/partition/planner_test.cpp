@@ -130,6 +130,13 @@ TEST(Planner, PredictsPeakMemoryUnderEverySchedule) {
   }
 }
 
+TEST(Planner, TimesOnePipelineAgainAndAgain) {
+  Pipeline pipeline(mlp(), {.balance = {2, 3}}, options_for("online"));
+  for (int turn = 0; turn < 3; ++turn) {
+    EXPECT_GT(time_steps(pipeline, vector_batches({4}), 0.01).steps, 0);
+  }
+}
+
 TEST(Planner, ProfilesOneLayerAtATime) {
   constexpr int kWider = 512;
   Net net = Net().linear(kWide, kWider);
